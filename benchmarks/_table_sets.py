@@ -35,7 +35,9 @@ class Table:
     def paths(self, scratch: Path) -> dict[str, Path]:
         if self.rows is None:
             named = {split: Path(os.environ["JAGLINE_DATA"], self.files.format(split)) for split in SPLITS}
-            return {split: path for split, path in named.items() if path.exists() and (split == "train" or not self.days)}
+            return {
+                split: path for split, path in named.items() if path.exists() and (split == "train" or not self.days)
+            }
         rows = self.rows().dropna(subset=self.label).sample(frac=1, random_state=0)
         ends = [0, len(rows) * 7 // 10, len(rows) * 8 // 10, len(rows)]
         for number, split in enumerate(SPLITS):

@@ -143,6 +143,12 @@ def summed_table_rows(layout: Layout, batch: Mapping[str, Any]) -> Tensor:
     return slots.new_zeros(len(index) * fields).index_add(0, slots, ids).view(-1, fields)
 
 
+def table_rows_with_context(layout: Layout, batch: Mapping[str, Any]) -> Tensor:
+    """As `summed_table_rows`, with the fields that all of a ranking's candidates share."""
+    table_rows = summed_table_rows(layout, batch).long()
+    return table_rows + summed_table_rows(layout, batch[CONTEXT]) if "index" in batch.get(CONTEXT, ()) else table_rows
+
+
 def entry_fields(layout: Layout, batch: Mapping[str, Any]) -> Tensor:
     """The field of each entry of the batch's `index`."""
     return batch["index"].positions if layout.one_per_field else batch["field"].values

@@ -18,6 +18,7 @@ from jagline.tables._embedding import embedding_modules, splitting_tables
 from jagline.tables._tables import has_triton
 from jagline.util._errors import choices
 from jagline.util._messages import say
+from jagline.util._optimizers import Optimizers
 
 _OPTIMIZERS = {
     name.lower(): kind
@@ -136,13 +137,23 @@ def _optimizer_for(training: Training, setup: Setup, model: nn.Module, device: t
     }
     for name in settings.keys() - inspect.signature(kind).parameters.keys():
         raise jl.JaglineError(f"the optimiser {training.optimizer} does not take {flag(name)}")
-    if kind in (optim.Adam, optim.AdamW) or (kind is optim.Adagrad and device.type == "cpu"):
-        settings["fused"] = True
-    groups = model.parameters() if setup.parameter_groups is None else setup.parameter_groups(model, settings["lr"])
+    groups = (
+        setup.parameter_groups(model, settings["lr"]) if setup.parameter_groups else [{"params": model.parameters()}]
+    )
+    by_kind: dict[Any, list[dict[str, Any]]] = {}
+    for group in groups:
+        by_kind.setdefault(_optimizer_type(group.pop("optimizer", training.optimizer)), []).append(group)
+
+    def built(own: Any, groups: Any) -> optim.Optimizer:
+        is_fused = own in (optim.Adam, optim.AdamW) or (own is optim.Adagrad and device.type == "cpu")
+        arguments = (settings if own is kind else {}) | ({"fused": True} if is_fused else {})
+        return own(_tables_apart(groups, model) if own is jl.RowwiseAdagrad else groups, **arguments)
+
     try:
-        return kind(_tables_apart(groups, model) if kind is jl.RowwiseAdagrad else groups, **settings)
+        members = [built(*each) for each in by_kind.items()]
     except (TypeError, ValueError) as error:
         raise jl.JaglineError(f"--optimizer {training.optimizer} cannot train this model: {error}") from error
+    return members[0] if len(members) == 1 else Optimizers(members)
 
 
 def _tables_apart(groups: Any, model: nn.Module) -> list[dict[str, Any]]:

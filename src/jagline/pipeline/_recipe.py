@@ -72,7 +72,8 @@ class Setup:
         test: Kept in the run, for `eval` without files.
         files: Files and folders to keep in the run, by name: all that scoring needs besides the weights.
         settings: JSON values to keep in `Run.settings["setup"]`. A resume with other values is refused.
-        parameter_groups: From the model and the learning rate, the optimiser's groups.
+        parameter_groups: From the model and the learning rate, the optimiser's groups. A group's `optimizer`, such as
+            "adamw", gives it to another optimiser than the chosen one.
         compile_on_gpu: Whether to compile by default on a GPU. It pays where all batches have the same shapes.
         new_rows: For `--continue-from`, as `jl.Continue` takes them.
         finish: Called with the kept model after training, and again if a finished run is started again.

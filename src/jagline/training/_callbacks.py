@@ -104,7 +104,7 @@ class WeightAverage:
         return f"WeightAverage({self._decay}, start={self._start}, every={self._every})"
 
     def __call__(self, event: Event) -> None:
-        weights = _float_tensors(event.model)
+        weights = self._weights(event.model)
         updates, steps_since_update = divmod(event.step - self._start - 1, self._every)
         if event.kind == "start":
             if any(weight.is_meta for weight in weights):
@@ -119,17 +119,24 @@ class WeightAverage:
         if earlier_updates == 0:
             self._averages = [weight.clone() for weight in wide]
             return
-        share = 1 / (earlier_updates + 1) if self._decay is None else 1 - self._decay
-        torch._foreach_lerp_(self._averages, wide, share)
+        torch._foreach_lerp_(self._averages, wide, self._share(earlier_updates))
         buffers = {buffer.data_ptr() for buffer in model.buffers() if buffer.layout == torch.strided}
         for average, weight in zip(self._averages, weights, strict=True):
             if weight.data_ptr() in buffers:  # a mask may hold -inf, and interpolating that gives NaN
                 average.copy_(average.where(average.isfinite(), weight))
 
+    def _share(self, earlier_updates: int) -> float:
+        return 1 / (earlier_updates + 1) if self._decay is None else 1 - self._decay
+
+    def _weights(self, model: nn.Module) -> list[Tensor]:
+        """The floating-point weights and buffers, such as running statistics. Tied tensors appear once."""
+        tensors = {id(tensor): tensor for tensor in model_tensors(model).values()}
+        return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]
+
     @contextmanager
     def validating(self, model: nn.Module) -> Iterator[None]:
         """In the block, the model holds the average."""
-        weights = _float_tensors(model) if self._averages else []
+        weights = self._weights(model) if self._averages else []
         trained = [weight.clone() for weight in weights]
         try:
             for weight, average in zip(weights, self._averages, strict=True):
@@ -173,9 +180,3 @@ class Unfreeze:
                     raise JaglineError(f"the model has no part named {name!r} to unfreeze; {choices(name, parts)}")
                 for parameter in parts[name]:
                     parameter.requires_grad_(event.step >= step)
-
-
-def _float_tensors(model: nn.Module) -> list[Tensor]:
-    """The floating-point weights and buffers, such as running statistics. Tied tensors appear once."""
-    tensors = {id(tensor): tensor for tensor in model_tensors(model).values()}
-    return [tensor.detach() for tensor in tensors.values() if tensor.is_floating_point()]

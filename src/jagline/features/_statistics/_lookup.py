@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline.features._encoder import CONTEXT, Layout
-from jagline.features._field_vectors import summed_table_rows
+from jagline.features._encoder import Layout
+from jagline.features._field_vectors import table_rows_with_context
 from jagline.features._statistics._counts import keys_of
 from jagline.features._statistics._statistics import COLUMN, Statistics
 from jagline.util._errors import JaglineError
@@ -58,9 +58,7 @@ class StatisticsLookup(nn.Module):
             raise JaglineError(_NOT_FITTED if self.training else _FITTED)
         if self.training:
             return batch[COLUMN].float()
-        table_rows = summed_table_rows(self.layout, batch).long()
-        if "index" in batch.get(CONTEXT, ()):
-            table_rows = table_rows + summed_table_rows(self.layout, batch[CONTEXT])
+        table_rows = table_rows_with_context(self.layout, batch)
         keys = keys_of(table_rows.index_select(1, self.firsts), table_rows.index_select(1, self.seconds), self.terms)
         keys = keys.flatten()
         places = self.slots.index_select(0, _homes(keys, self.primes[:, None], len(self.slots)).flatten())

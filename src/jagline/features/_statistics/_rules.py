@@ -3,7 +3,7 @@
 A term is one field or a pair of fields, and a key is one of its values. A single field is a pair with itself.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -17,7 +17,8 @@ _MOST_DISTINCT = 0.9  # keys for each row
 _MOST_ROWS = 2_000_000
 _DAY, _FEWEST_DAYS, _MOST_DAYS, _BLOCKS = 86_400, 8, 64, 32
 _ALIKE_BY_CHANCE = 4
-_SMOOTHING, _COUNT_SCALE = 10, 4
+_MOST_TURNOVER = 0.2
+_SMOOTHING, _COUNT_SCALE = 2, 2
 
 
 def pays(rows: int) -> bool:
@@ -38,6 +39,14 @@ def most_terms(signals: int) -> int:
 def may_count(field: Field) -> bool:
     """Of a field with one entry in each row."""
     return isinstance(field, IdField)
+
+
+def fleeting_fields(turnover: Sequence[float]) -> list[int]:
+    """The fields to leave out if rows have no times, because later rows often bring new ids.
+
+    Without times, a training row sees its id's later rows too. That a patient came again then gives the label away.
+    """
+    return [field for field, rate in enumerate(turnover) if rate >= _MOST_TURNOVER]
 
 
 def candidate_terms(sizes: Mapping[int, int]) -> list[tuple[int, int]]:

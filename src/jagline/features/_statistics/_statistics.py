@@ -117,13 +117,19 @@ class Statistics:
 
     @classmethod
     def _counted(
-        cls, features: Features, train: Store | MemoryStore, earlier: Statistics | None, *, repeated: bool = False
+        cls,
+        features: Features,
+        train: Store | MemoryStore,
+        earlier: Statistics | None,
+        *,
+        repeated: bool = False,
+        without: Sequence[int] = (),
     ) -> Statistics:
-        """With `repeated`, the earlier statistics may have counted some of these rows."""
+        """With `repeated`, the earlier statistics may have counted some of these rows. `without` are fields."""
         _check_size(features)
 
         def count() -> Statistics:
-            start = cls._first(features, train) if earlier is None else earlier._grown(features)
+            start = cls._first(features, train, without) if earlier is None else earlier._grown(features)
             if not start.width:
                 return start
             with start._rows(features, train) as rows:
@@ -133,14 +139,14 @@ class Statistics:
 
         if isinstance(train, MemoryStore):
             return count()
-        settings = {"statistics": [_rules_digest(), features._identity, earlier and earlier._digest, repeated]}
+        settings = {"statistics": [_rules_digest(), features._identity, earlier and earlier._digest, repeated, without]}
         return cls._read(cached_for(train, settings, lambda folder: count().save(folder), what="its statistics") / FILE)
 
     @classmethod
-    def _first(cls, features: Features, train: Store | MemoryStore) -> Statistics:
+    def _first(cls, features: Features, train: Store | MemoryStore, without: Sequence[int]) -> Statistics:
         """With the terms that suit these rows, and no counts yet."""
         terms, sums_per_key, unit = np.empty((0, 2), np.int64), 1, _mean_weight(train)
-        if fields := countable_fields(features):
+        if fields := [field for field in countable_fields(features) if field not in without]:
             with Rows(features, train, fields, unit) as rows:
                 terms, sums_per_key = rows.choose_terms(), rows.sums_per_key
         return cls(

@@ -37,7 +37,6 @@ from jagline.util._messages import say
 _LARGEST = float(np.finfo(np.float32).max)
 _LARGEST_DEVIATIONS = 10.0  # of a vector's entry, so that one wild value cannot swamp a model
 _FEWEST_BUCKETS, _MOST_BUCKETS = 12, 255
-_ROWS_PER_BUCKET = 3000
 _FEWEST_IN_BUCKET = 50  # sampled rows, unless the user asks for more buckets
 _WEEKDAY_OF_1970 = 3  # a Thursday, counted from Monday
 _PLAIN_NUMBERS = {float, int, type(None), np.float64, np.float32, np.int64, np.int32}
@@ -94,7 +93,7 @@ class Bucketed(Field):
         return RowSample.within_budget(self.sampled_width, sampled_width)
 
     def fit(self, tally: RowSample, rows: int, options: FeatureOptions) -> Self:
-        buckets = options.buckets or min(max(_FEWEST_BUCKETS, rows // _ROWS_PER_BUCKET), _MOST_BUCKETS)
+        buckets = options.buckets or usual_buckets(rows)
         return replace(self, edges=self.edges or tuple(bucket_edges(tally.values()[0], buckets)))
 
     @property
@@ -441,6 +440,10 @@ class Vector(Field):
 def as_float32(values: np.ndarray) -> np.ndarray:
     """Rounded, with the largest float32 for any larger number."""
     return np.minimum(np.maximum(values.astype(np.float64, copy=False), -_LARGEST), _LARGEST).astype(np.float32)
+
+
+def usual_buckets(rows: int, rows_per_bucket: int = _FEWEST_IN_BUCKET) -> int:
+    return min(max(_FEWEST_BUCKETS, rows // rows_per_bucket), _MOST_BUCKETS)
 
 
 def bucket_edges(values: np.ndarray, buckets: int) -> list[float]:

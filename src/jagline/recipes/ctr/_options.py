@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 class ModelKind(NamedTuple):
-    head: str | None  # its class in `_model`, by name since options must load without torch
+    head: str | None  # its class, by name since options must load without torch
     has_wide_part: bool = False
     takes_pooling: bool = False
     own_option: str | None = None
-    has_statistics: bool = False  # by default
 
 
 MODELS = {
+    "ensemble": ModelKind("Ensemble", own_option="members"),
     "wide": ModelKind(None, has_wide_part=True),
     "deep": ModelKind("Deep", takes_pooling=True),
     "widedeep": ModelKind("Deep", has_wide_part=True, takes_pooling=True, own_option="combine"),
@@ -34,15 +34,15 @@ MODELS = {
 @dataclass(frozen=True, kw_only=True)
 class Options(FeatureOptions, OptionSet):
     model: str | None = None
-    """wide, deep, widedeep, deepfm, dcnv2, finalmlp, mmoe, module:Class. Default: deepfm; for several labels, mmoe."""
+    """ensemble, wide, deep, widedeep, deepfm, dcnv2, finalmlp, mmoe or module:Class. By default as the data suits."""
     dim: int | None = None
-    """The width of each id's vector. By default 16."""
+    """The width of each id's vector. By default 8 in ensemble, and otherwise 16."""
     hidden: str | None = None
-    """The widths of the hidden layers, or none. By default 256,128."""
+    """The widths of the hidden layers, or none. By default 128,128 in ensemble, and otherwise 256,128."""
     dropout: float | None = None
-    """The dropout after each hidden layer. By default 0.2."""
+    """The dropout after each hidden layer. By default 0 in ensemble, and otherwise 0.2."""
     batch_norm: bool = False
-    """Normalise each hidden layer over the batch."""
+    """Normalise each hidden layer over the batch. Not for ensemble."""
     embedding_l2: float | None = None
     """Add half of this times the tables' squared norm to the mean loss. By default 60 / rows, up to 0.0003."""
     init_std: float | None = None
@@ -55,12 +55,14 @@ class Options(FeatureOptions, OptionSet):
     """Do not multiply each entry's vector by its value. The wide part always does."""
     combine: Literal["sum", "learned"] = "sum"
     """How widedeep joins its two logits."""
+    members: int = 4
+    """The number of ensemble's perceptrons."""
     cross_layers: int = 2
     """The number of dcnv2's cross layers."""
     experts: int = 4
     """The number of mmoe's experts."""
     statistics: bool | None = None
-    """Give the model the counts and mean labels of ids and of their pairs. The default model has them if they pay."""
+    """Give the model the counts and mean labels of ids and of their pairs. By default, ensemble has them."""
     no_statistics: bool = False
     """Do without those statistics."""
 
@@ -71,7 +73,7 @@ class Options(FeatureOptions, OptionSet):
                 raise JaglineError("give --statistics or --no-statistics, not both")
             vars(self).update(statistics=False, no_statistics=False)
         widths("--hidden", self.hidden or "")
-        self.require_at_least(1, "dim", "cross_layers", "experts")
+        self.require_at_least(1, "dim", "members", "cross_layers", "experts")
         self.require_at_least(0, "embedding_l2", "init_std")
         self.require_share("dropout")
         if self.model is not None and self.model not in MODELS and not self.has_own_model:
@@ -79,6 +81,8 @@ class Options(FeatureOptions, OptionSet):
         if self.pooling != "field" and self.model is not None and not self.model_kind.takes_pooling:
             pooled = " and ".join(name for name, kind in MODELS.items() if kind.takes_pooling)
             raise JaglineError(f"--pooling is for --model {pooled}, not {self.model}")
+        if self.batch_norm and self.model == "ensemble":
+            raise JaglineError("--batch-norm is not for --model ensemble; leave out one of the two")
         if self.field_embeddings and self.pooling == "field":
             raise JaglineError("--field-embeddings needs --pooling sum, mean, max or attention, with deep or widedeep")
 

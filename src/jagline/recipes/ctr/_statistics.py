@@ -1,5 +1,6 @@
 """The statistics of ids in a `ctr` run: whether it has them, where they start from, and which rows they count."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jagline.features import Features, Statistics
 from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, repeats, save_keys
 from jagline.features._statistics._counts import TABLE_ROWS
 from jagline.features._statistics._rows import countable_fields
-from jagline.features._statistics._rules import pays
+from jagline.features._statistics._rules import fleeting_fields, pays
 from jagline.features._statistics._statistics import FILE
 from jagline.loading._derived import cached_for
 from jagline.recipes import Data, Splits
@@ -45,7 +46,7 @@ def wants_statistics(options: Options, features: Features, rows: int, data: Data
         raise jl.JaglineError(f"--model {options.model} has no layers to take --statistics; name another model")
     if options.statistics is not None:
         return options.statistics
-    if not (options.model_kind.has_statistics and countable_fields(features)):
+    if not (options.model == "ensemble" and countable_fields(features)):
         return False
     if data.training.shuffle_shards:
         say("no statistics of ids: they would read all the shards before the first step; --statistics keeps them")
@@ -69,7 +70,9 @@ def held_out_keys(run: jl.Run) -> list[RowKeys]:
     return load_keys(run.path / _HELD_OUT)
 
 
-def for_training(options: Options, features: Features, splits: Splits, data: Data) -> RunStatistics:
+def for_training(
+    options: Options, features: Features, splits: Splits, data: Data, turnover: Sequence[float]
+) -> RunStatistics:
     earlier = statistics_of(data.earlier) if data.earlier else None
     if not options.statistics or (earlier is None and _run_of_same_model(options, data)):
         return RunStatistics(None, splits.train, {})
@@ -79,7 +82,8 @@ def for_training(options: Options, features: Features, splits: Splits, data: Dat
         share = _share_counted(features, splits, data) if earlier else 0
         if earlier and data.init and share > _SAME_ROWS:  # which would otherwise count twice
             earlier, share = earlier._emptied(), 0
-        statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0)
+        fleeting = [] if features._schema.time else fleeting_fields(turnover)
+        statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0, without=fleeting)
     if not statistics.width:
         if not data.resumed:
             say("no statistics of ids: they need a column with one id in each row, and ids that come again")

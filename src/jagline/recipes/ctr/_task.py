@@ -67,6 +67,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.schema = self.features.target.schema
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
+        self.buckets: int = run.settings["setup"].get("buckets", 0) if run else 0  # as `ClickModel` takes them
         self.statistics: Statistics | None = None  # in training; a run has its own
         self._main_metric = self.features.target.headline
         ranked = (names for names in self.features.target.columns_by_label() if len(names) == 1)
@@ -74,6 +75,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
+        from jagline.recipes.ctr._ensemble import Inputs
         from jagline.recipes.ctr._model import ClickModel
 
         options, features = self.options, self.features
@@ -81,8 +83,16 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
             options = replace(options, model=self._named_model(self.run))
         shift = math.log(options.negative_rate or 1)
         statistics = self.statistics if self.run is None else statistics_of(self.run)
+        inputs = Inputs.of(features, statistics=statistics is not None, training=self.run is None)
         return ClickModel(
-            options, self.layout, features.target.width, revision=self.revision, shift=shift, statistics=statistics
+            options,
+            self.layout,
+            features.target.width,
+            revision=self.revision,
+            shift=shift,
+            statistics=statistics,
+            inputs=inputs,
+            buckets=self.buckets,
         )
 
     def setup(self, splits: Splits, data: Data) -> Setup:

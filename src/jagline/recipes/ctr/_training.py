@@ -14,11 +14,15 @@ from torch import Tensor
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
 from jagline.features._learnt import ROW_KEYS, load_keys, repeats
+from jagline.features._statistics._rows import countable_fields
+from jagline.features._statistics._rules import pays
 from jagline.features._turnover import observed
+from jagline.features.kinds._numbers import usual_buckets
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._learnt_rows import records_for_run
+from jagline.recipes.ctr._ensemble import RecentAverage
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._statistics import for_training, wants_statistics
@@ -27,12 +31,19 @@ from jagline.util._messages import say
 from jagline.util._option_set import flag
 
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
+_ROWS_PER_BUCKET = 3000
 _MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
 
 # The default --embedding-l2 is _L2_TIMES_ROWS / rows, since more data needs less regularisation.
 _L2_TIMES_ROWS, _STRONGEST_L2 = 60, 3e-4
 # Factors on --lr: the wide table's, and the most for the vectors, whose factor is _MANY_FIELDS / fields.
 _WIDE_FACTOR, _MOST_VECTOR_FACTOR, _MANY_FIELDS = 2.5, 4, 32
+
+# An ensemble's factors on --lr, and its AdamW.
+_TABLE_FACTOR, _LAYER_FACTOR, _CURVE_FACTOR = 2.5, 0.1, 0.3
+_WEIGHT_DECAY, _BETAS = 0.03, (0.9, 0.95)
+_ENSEMBLE_SIZES = {"dim": 8, "hidden": "128,128", "dropout": 0.0}
+_OTHER_SIZES = {"dim": 16, "hidden": "256,128", "dropout": 0.2}
 
 LARGEST_WHOLE = 1 << 20  # weights in the tables; above this, reading them all would cost more than the step
 
@@ -45,7 +56,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     if turnover := _turnover(features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
-    task.statistics, train, statistics_files = for_training(options, features, splits, data)
+    task.buckets = _buckets(options, features, rows, data)
+    task.statistics, train, statistics_files = for_training(options, features, splits, data, turnover)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # Counting the labels is skipped where saved weights will replace the initial ones.
     start = None if data.resumed or data.continued else _best_constant(features, splits.train)
@@ -71,6 +83,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     groups = None
     if (chosen.optimizer or "adagrad").lower().endswith("adagrad") and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
+        if options.model == "ensemble":
+            groups = partial(ensemble_groups, batch_size=batch_size, chosen=chosen)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     unread = ("time",) if features.target.whole_groups else ("group", "time")
     used = [name for name in train.schema if name not in unread]  # validation rows have no statistics
@@ -85,13 +99,24 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         batching=jl.Batching(columns=None if task.statistics else used),
         defaults=defaults,
         parameter_groups=groups,
+        hooks=[RecentAverage()] if options.model == "ensemble" else (),
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
         files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
+        | ({"buckets": task.buckets} if task.buckets else {})
         | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field
         and not (features.layout.history_items or features.target.whole_groups),
     )
+
+
+def _buckets(options: Options, features: Features, rows: int, data: Data) -> int:
+    """How many of a number's buckets the model tells apart, or 0 for all. Only an ensemble's curves can use many."""
+    if options.model == "ensemble" or options.buckets:
+        return 0
+    if data.earlier and data.earlier.settings["options"]["model"] != "ensemble":
+        return data.earlier.settings["setup"].get("buckets", 0)
+    return usual_buckets(rows, _ROWS_PER_BUCKET) if features.layout.buckets else 0
 
 
 def _turnover(features: Features, splits: Splits, data: Data) -> list[float]:
@@ -156,14 +181,12 @@ def _labels_and_weights(store: jl.Store, use: str) -> tuple[np.ndarray, np.ndarr
 
 def settled(options: Options, features: Features, rows: int, data: Data) -> Options:
     """Fill in the model's options that are None: from the earlier run if there is one, and otherwise from the data."""
+    model = options.model or default_model(options, features, rows)
     defaults: dict[str, Any] = {
-        "model": "widedeep" if options.pooling != "field" else "deepfm" if len(features.labels) == 1 else "mmoe",
-        "dim": 16,
-        "hidden": "256,128",
-        "dropout": 0.2,
+        "model": model,
         "init_std": 0.01,
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
-    }
+    } | (_ENSEMBLE_SIZES if model == "ensemble" else _OTHER_SIZES)
     if earlier := data.earlier:
         defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
@@ -176,6 +199,16 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
     options = replace(options, **{name: defaults[name] for name in unset if name in defaults})
     _check(options, features.layout)
     return replace(options, statistics=wants_statistics(options, features, rows, data))
+
+
+def default_model(options: Options, features: Features, rows: int) -> str:
+    """Where there are no statistics to be had, the dot products of DeepFM learn best how ids go together."""
+    if options.pooling != "field":
+        return "widedeep"
+    has_columns = features._schema.format in ("table", "criteo") or features.layout.one_per_field
+    if has_columns and not options.batch_norm and (pays(rows) or not countable_fields(features)):
+        return "ensemble"
+    return "deepfm" if len(features.labels) == 1 else "mmoe"
 
 
 def _check(options: Options, layout: Layout) -> None:
@@ -199,7 +232,7 @@ def training_defaults(rows: int, revision: Revision, chosen: Training, *, valida
         lr=0.02,
         batch_size=min(4096, max(32, 2 ** round(batch_exponent))),
         schedule="plateau" if revision.adaptive and validated and not user_chose_schedule else None,
-        epochs=30,
+        epochs=30 if rows > 100_000 else 60,
         valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
         patience=4,
@@ -221,6 +254,21 @@ def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Re
         for weight, wide in tables.items()
     ]
     return [*groups, {"params": [weight for weight in model.parameters() if weight not in tables], "lr": rate / 2}]
+
+
+def ensemble_groups(model: ClickModel, rate: float, batch_size: int, chosen: Training) -> list[dict[str, Any]]:
+    """The table has Adagrad, as in `adagrad_groups`. The rest has AdamW, unless the user names an optimiser."""
+    table = model.deep.vectors.weight
+    groups: list[dict[str, Any]] = [{"params": [table], "lr": rate * _TABLE_FACTOR, "eps": 1 / batch_size}]
+    named = [(name.rpartition(".")[2], weight) for name, weight in model.named_parameters() if weight is not table]
+    if chosen.optimizer is not None:
+        return [*groups, {"params": [weight for _, weight in named], "lr": rate / 2}]
+    decay = _WEIGHT_DECAY if chosen.weight_decay is None else chosen.weight_decay
+    for kind in dict(named):
+        own = {"params": [weight for name, weight in named if name == kind], "optimizer": "adamw", "betas": _BETAS}
+        factor = _CURVE_FACTOR if kind == "slopes" else _LAYER_FACTOR
+        groups.append(own | {"lr": rate * factor, "weight_decay": 0 if kind == "bias" else decay})
+    return groups
 
 
 def regularise(model: ClickModel, strength: float, features: Features, batch_size: int) -> None:
