@@ -137,7 +137,7 @@ def _optimizer_for(training: Training, setup: Setup, model: nn.Module, device: t
     }
     for name in settings.keys() - inspect.signature(kind).parameters.keys():
         raise jl.JaglineError(f"the optimiser {training.optimizer} does not take {flag(name)}")
-    groups = (
+    groups: Any = (
         setup.parameter_groups(model, settings["lr"]) if setup.parameter_groups else [{"params": model.parameters()}]
     )
     by_kind: dict[Any, list[dict[str, Any]]] = {}

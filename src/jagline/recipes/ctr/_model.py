@@ -42,7 +42,7 @@ class ClickModel(nn.Module):
         revision: Revision = Revision(),
         shift: float = 0,
         statistics: Statistics | None = None,
-        inputs: Inputs = Inputs(),
+        inputs: Inputs | None = None,
         buckets: int = 0,
     ) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class ClickModel(nn.Module):
         self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
         self.deep: Any = None
         if options.model == "ensemble":
-            self.deep, statistics = Ensemble(options, layout, tasks, statistics, inputs), None
+            self.deep, statistics = Ensemble(options, layout, tasks, statistics, inputs or Inputs()), None
         elif options.model_kind.head:
             self.deep = _deep_part(options, layout, tasks, revision, more_fields=int(statistics is not None))
         self.statistics = None if statistics is None else _statistics_field(layout, statistics, options.dim or 0)
