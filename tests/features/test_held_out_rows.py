@@ -69,7 +69,7 @@ def test_the_rows_kept_from_the_training_pass_equal_those_of_a_second_reading(tm
     _, setup = sides_of(log)
     part = {"side": "valid", "share": 0.1}
     source = Source(paths=[str(log)], options=recipe.Options(), purpose="validate", part=part)
-    again = FeaturePreprocessor(Features.load(setup.train.path)).write(source, tmp_path / "again", {})
+    again = FeaturePreprocessor(Features.load(setup.files["features"])).write(source, tmp_path / "again", {})
     assert len(again) and again.fingerprint == setup.valid.fingerprint
     assert again.metadata.items() <= setup.valid.metadata.items()
     for name in ("held-out.arrow", "row-keys.safetensors"):

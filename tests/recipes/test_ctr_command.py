@@ -127,7 +127,7 @@ def test_a_run_resumes_only_with_its_own_options_and_can_start_another(command, 
     assert "resumed from step 5" in again.err
     assert f"packing {train}" not in again.err
     assert command("eval", tmp_path / "run", "--json").json["rows"] == 301
-    assert "options.dropout: was 0.2, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
+    assert "options.dropout: was 0.0, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
     command(
         "train",
         "ctr",

@@ -55,6 +55,7 @@ def test_with_no_new_ids_two_days_equal_one_plain_loop_over_both(tmp_path):
         "dropout": 0,
         "embedding_l2": 0,
         "eps": 1e-4,
+        "model": "deepfm",
     }  # whole batches have no order
     plain = jl.load(jl.train("ctr", train=tmp_path / "0.csv", out=tmp_path / "start", **how, lr=1e-30)).module.train()
     first = jl.train("ctr", train=tmp_path / "0.csv", out=tmp_path / "first", **how)

@@ -9,7 +9,7 @@ import jagline as jl
 
 def test_an_unfinished_run_is_used_only_with_a_checkpoint_and_the_same_command_finishes_it(tmp_path, capsys):
     file, out = criteo_like(tmp_path / "clicks.tsv", 60), tmp_path / "run"
-    job = {"train": [file], "hidden": "8", "checkpoint_every": 2}
+    job = {"train": [file], "model": "deepfm", "hidden": "8", "checkpoint_every": 2}
 
     def crash(step, **options):
         with pytest.raises(toys.Crash):

@@ -72,7 +72,7 @@ def test_the_command_sweeps_plots_profiles_and_catches_regressions(command, tmp_
     old = json.loads(saved.read_text())
     assert [(each["batch_size"], each["rows"], each["steps"]) for each in old["sweep"]] == [(64, 500, 8), (200, 500, 3)]
     assert "<svg" in plot.read_text()
-    assert any(event["name"] == "aten::addmm" for event in json.loads(trace.read_text())["traceEvents"])
+    assert any(event["name"] == "aten::baddbmm" for event in json.loads(trace.read_text())["traceEvents"])
 
     again = command(*job, "--json", "--against", saved, "--speed-tolerance", 1, "--loss-tolerance", 0).json
     assert [each["loss"] for each in again["sweep"]] == [each["loss"] for each in old["sweep"]]

@@ -56,11 +56,14 @@ class StatisticsLookup(nn.Module):
             return self.primes.new_zeros(len(batch["index" if "index" in batch else "vectors"]), 0).float()
         if self.training != (COLUMN in batch):
             raise JaglineError(_NOT_FITTED if self.training else _FITTED)
-        if self.training:
+        if self.training and not any(self.layout.turnover):
             return batch[COLUMN].float()
         table_rows = table_rows_with_context(self.layout, batch)
-        keys = keys_of(table_rows.index_select(1, self.firsts), table_rows.index_select(1, self.seconds), self.terms)
-        keys = keys.flatten()
+        firsts, seconds = table_rows.index_select(1, self.firsts), table_rows.index_select(1, self.seconds)
+        if self.training:  # an id that `Turnover` has hidden must look like a new one
+            is_known = (firsts != 2 * self.firsts + 1) & (seconds != 2 * self.seconds + 1)
+            return (batch[COLUMN].float().unflatten(1, (len(self.terms), -1)) * is_known[..., None]).flatten(1)
+        keys = keys_of(firsts, seconds, self.terms).flatten()
         places = self.slots.index_select(0, _homes(keys, self.primes[:, None], len(self.slots)).flatten())
         is_found = self.keys.index_select(0, places).view(2, -1) == keys
         first, second = (places.view(2, -1) * is_found).unbind()

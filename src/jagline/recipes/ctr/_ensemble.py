@@ -17,7 +17,8 @@ from jagline.nn._dropout import Dropout
 from jagline.recipes.ctr._options import Options
 from jagline.util._option_set import widths
 
-_FEWEST_ROWS = 100  # of an id whose vector is learnt beside its statistics
+_FEWEST_ROWS = 30  # of an id whose vector is learnt beside its statistics
+_VECTOR_SCALE = 4  # a table starts small, and would otherwise be drowned by the curves and the statistics
 _POINTS, _SEGMENTS = 256, 128
 _FIRST_SLOPES, _MISSING_SCALE = 0.02, 4
 _GAIN_SPEED = 10  # a gain is one number for a whole curve, so it must move faster than a slope
@@ -29,11 +30,13 @@ class Inputs(NamedTuple):
 
     Args:
         unread: Fields whose vectors are left out.
+        times: Fields of times, in whose last bucket all later rows fall.
         counted: Fields with one id in each row, which can have statistics.
         is_rare: In training: for each table row, whether its vector is held still in a counted field.
     """
 
     unread: tuple[int, ...] = ()
+    times: tuple[int, ...] = ()
     counted: tuple[int, ...] = ()
     is_rare: np.ndarray | None = None
 
@@ -48,12 +51,13 @@ class Inputs(NamedTuple):
             for number, each in enumerate(features._schema.indexed)
             if (isinstance(each, Bucketed) and not isinstance(each, Time)) or (statistics and type(each) is NumberId)
         ]
+        times = tuple(number for number, each in enumerate(features._schema.indexed) if type(each) is Time)
         counted = [number for number in countable_fields(features) if number not in unread]
         if not (statistics and training and counted):
-            return cls(tuple(unread))
+            return cls(tuple(unread), times)
         is_rare = features.row_frequencies() * features._settings.get("rows", np.inf) < _FEWEST_ROWS
         is_rare[: features._encoder.first_id_row] = False
-        return cls(tuple(unread), tuple(counted), is_rare)
+        return cls(tuple(unread), times, tuple(counted), is_rare)
 
 
 class Ensemble(nn.Module):
@@ -99,7 +103,7 @@ class Ensemble(nn.Module):
             is_held = self.is_rare.new_zeros(vectors.shape[:2])
             is_held[:, self.counted] = self.is_rare[table_rows[:, self.counted]]
             vectors = torch.where(is_held[..., None], vectors.detach(), vectors)
-        return vectors.index_select(1, self.read).flatten(1)
+        return vectors.index_select(1, self.read).flatten(1) * _VECTOR_SCALE
 
 
 class MemberLinear(nn.Module):
@@ -145,7 +149,8 @@ class Curves(nn.Module):
         """[members, rows, fields * dim], from [rows, indexed fields] table rows."""
         _, fields, members, dim = self.slopes.shape
         curves = self.basis @ (self.slopes * (_GAIN_SPEED * self.gains).exp()).flatten(1)
-        points = self.points.index_select(0, table_rows.index_select(1, self.fields).flatten())
+        own_rows = table_rows.index_select(1, self.fields).flatten()
+        points = self.points.index_select(0, own_rows.clamp(max=len(self.points) - 1))
         vectors = curves.view(-1, members * dim).index_select(0, points).view(-1, fields, members, dim)
         return vectors.permute(2, 0, 1, 3).flatten(2)
 

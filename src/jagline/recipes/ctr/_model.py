@@ -5,7 +5,6 @@ from itertools import pairwise
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +13,7 @@ from jagline.features import FieldVectors, Layout, Statistics, StatisticsLookup
 from jagline.features._encoder import CONTEXT
 from jagline.features._field_vectors import Turnover, entry_fields
 from jagline.nn._dropout import Dropout
+from jagline.recipes.ctr._buckets import MovedBuckets
 from jagline.recipes.ctr._ensemble import Ensemble, Inputs
 from jagline.recipes.ctr._options import Options, Revision
 from jagline.util._option_set import widths
@@ -51,14 +51,15 @@ class ClickModel(nn.Module):
         has_wide = "wide" in self.table_names(options, layout)
         self.wide = jl.Embedding(layout.table_rows, tasks, std=0) if has_wide else None
         self.deep: Any = None
+        self.moved = MovedBuckets.merged(layout, buckets)
         if options.model == "ensemble":
-            self.deep, statistics = Ensemble(options, layout, tasks, statistics, inputs or Inputs()), None
+            inputs = inputs or Inputs()
+            self.deep, statistics = Ensemble(options, layout, tasks, statistics, inputs), None
+            self.moved = MovedBuckets.to_latest(layout, inputs.times)
         elif options.model_kind.head:
             self.deep = _deep_part(options, layout, tasks, revision, more_fields=int(statistics is not None))
         self.statistics = None if statistics is None else _statistics_field(layout, statistics, options.dim or 0)
         self.turnover = Turnover(layout) if any(layout.turnover) else None
-        is_too_fine = buckets and any(count > buckets for _, _, count in layout.buckets)
-        self.coarsen = MergedBuckets(layout, buckets) if is_too_fine else None
         learned = options.model == "widedeep" and options.combine == "learned" and has_wide
         self.shares = nn.Parameter(torch.ones(2)) if learned else None
         self._pairs_entries = options.model == "deepfm" and layout.fields == 1 and not layout.one_per_field
@@ -76,7 +77,7 @@ class ClickModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         batch = batch if self.turnover is None else self.turnover(batch)
-        batch = batch if self.coarsen is None else self.coarsen(batch)
+        batch = batch if self.moved is None else self.moved(batch)
         parts = []
         if self.wide is not None:
             parts.append(self._wide(self.wide, batch))
@@ -151,28 +152,6 @@ def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision,
     head.add_module("vectors", vectors)
     head.add_module("pool", pool)
     return head
-
-
-class MergedBuckets(nn.Module):
-    """Gives each run of neighbouring buckets its middle one's table row, which then has enough rows to learn from."""
-
-    rows: Tensor
-
-    def __init__(self, layout: Layout, most: int) -> None:
-        super().__init__()
-        rows = np.arange(max(first + count for _, first, count in layout.buckets))
-        for _, first, count in layout.buckets:
-            for run in np.array_split(rows[first : first + count], min(most, count)):
-                run[:] = run[len(run) // 2]
-        self.register_buffer("rows", torch.tensor(rows), persistent=False)
-
-    def forward(self, batch: Batch) -> Batch:
-        if "index" not in batch:
-            return batch
-        ids = batch["index"].values
-        merged = self.rows.index_select(0, ids.clamp(0, len(self.rows) - 1)).to(ids.dtype)
-        own = {"index": batch["index"].with_values(torch.where((ids >= 0) & (ids < len(self.rows)), merged, ids))}
-        return {**batch, **own} | ({CONTEXT: self(batch[CONTEXT])} if CONTEXT in batch else {})
 
 
 class RowPool(nn.Module):

@@ -42,6 +42,7 @@ _WIDE_FACTOR, _MOST_VECTOR_FACTOR, _MANY_FIELDS = 2.5, 4, 32
 # An ensemble's factors on --lr, and its AdamW.
 _TABLE_FACTOR, _LAYER_FACTOR, _CURVE_FACTOR = 2.5, 0.1, 0.3
 _WEIGHT_DECAY, _BETAS = 0.03, (0.9, 0.95)
+_ROWS_TO_SEE, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_400_000, 10, 60
 _ENSEMBLE_SIZES = {"dim": 8, "hidden": "128,128", "dropout": 0.0}
 _OTHER_SIZES = {"dim": 16, "hidden": "256,128", "dropout": 0.2}
 
@@ -54,6 +55,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     task.revision = Revision.of(data.earlier)
     task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
+    if options.model == "ensemble":  # its average goes on gaining a little for very long
+        defaults = replace(defaults, epochs=min(max(_ROWS_TO_SEE // rows, _FEWEST_EPOCHS), _MOST_EPOCHS))
     if turnover := _turnover(features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
     task.buckets = _buckets(options, features, rows, data)
@@ -84,7 +87,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     if (chosen.optimizer or "adagrad").lower().endswith("adagrad") and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
         if options.model == "ensemble":
-            groups = partial(ensemble_groups, batch_size=batch_size, chosen=chosen)
+            groups = partial(ensemble_groups, batch_size=batch_size, decay=chosen.weight_decay)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     unread = ("time",) if features.target.whole_groups else ("group", "time")
     used = [name for name in train.schema if name not in unread]  # validation rows have no statistics
@@ -202,11 +205,15 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
 
 
 def default_model(options: Options, features: Features, rows: int) -> str:
-    """Where there are no statistics to be had, the dot products of DeepFM learn best how ids go together."""
+    """Dot products of vectors learn best what statistics cannot tell: of histories, sparse rows and very large logs."""
     if options.pooling != "field":
         return "widedeep"
     has_columns = features._schema.format in ("table", "criteo") or features.layout.one_per_field
-    if has_columns and not options.batch_norm and (pays(rows) or not countable_fields(features)):
+    if (
+        has_columns
+        and not (options.batch_norm or features.layout.history_items)
+        and (pays(rows) or not countable_fields(features))
+    ):
         return "ensemble"
     return "deepfm" if len(features.labels) == 1 else "mmoe"
 
@@ -232,7 +239,7 @@ def training_defaults(rows: int, revision: Revision, chosen: Training, *, valida
         lr=0.02,
         batch_size=min(4096, max(32, 2 ** round(batch_exponent))),
         schedule="plateau" if revision.adaptive and validated and not user_chose_schedule else None,
-        epochs=30 if rows > 100_000 else 60,
+        epochs=30,
         valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
         patience=4,
@@ -256,14 +263,12 @@ def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Re
     return [*groups, {"params": [weight for weight in model.parameters() if weight not in tables], "lr": rate / 2}]
 
 
-def ensemble_groups(model: ClickModel, rate: float, batch_size: int, chosen: Training) -> list[dict[str, Any]]:
-    """The table has Adagrad, as in `adagrad_groups`. The rest has AdamW, unless the user names an optimiser."""
+def ensemble_groups(model: ClickModel, rate: float, batch_size: int, decay: float | None) -> list[dict[str, Any]]:
+    """The table has Adagrad, as in `adagrad_groups`. The rest has AdamW."""
     table = model.deep.vectors.weight
     groups: list[dict[str, Any]] = [{"params": [table], "lr": rate * _TABLE_FACTOR, "eps": 1 / batch_size}]
     named = [(name.rpartition(".")[2], weight) for name, weight in model.named_parameters() if weight is not table]
-    if chosen.optimizer is not None:
-        return [*groups, {"params": [weight for _, weight in named], "lr": rate / 2}]
-    decay = _WEIGHT_DECAY if chosen.weight_decay is None else chosen.weight_decay
+    decay = _WEIGHT_DECAY if decay is None else decay
     for kind in dict(named):
         own = {"params": [weight for name, weight in named if name == kind], "optimizer": "adamw", "betas": _BETAS}
         factor = _CURVE_FACTOR if kind == "slopes" else _LAYER_FACTOR
