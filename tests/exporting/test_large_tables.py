@@ -34,7 +34,7 @@ def test_a_raw_export_of_hashed_ids_and_int8_tables_scores_as_its_run(tmp_path, 
         monkeypatch.setattr(f"jagline.features.{module}.IDS_IN_A_PIECE", 256)
     log(3000, 0).to_csv(tmp_path / "log.csv", index=False)
     (rows := log(2000, 1)).to_csv(tmp_path / "test.csv", index=False)
-    options = {"min_count": 1, "epochs": 1, "hidden": "8", "no_statistics": True, "batch_size": 256}
+    options = {"min_count": 1, "epochs": 1, "hidden": "8", "model": "deepfm", "batch_size": 256}
     run = jl.train("ctr", train=tmp_path / "log.csv", test=tmp_path / "test.csv", out=tmp_path / "run", **options)
     cost = command("export", run.path, "--raw", "--tables", "int8", "--out", out := tmp_path / "out", "--json").json
     served, trained = jl.load(out), jl.load(run)

@@ -141,15 +141,8 @@ def test_random_tables_score_alike_through_every_way_in(tmp_path, monkeypatch, s
     if trained_on:  # a typed column says nothing of how text would spell it
         ways = [way for way in ways if way is not spelt and way is not files[0] and way is not ways[4]]
 
-    job = {
-        "history": "seen:item",
-        "steps": 2,
-        "hidden": "8",
-        "dim": 4,
-        "init_std": 0.1,
-        "model": ["deepfm", "ensemble"][seed % 2],
-        "lr": 0.5,
-    }
+    job = {"history": "seen:item", "steps": 2, "hidden": "8", "dim": 4, "init_std": 0.1}
+    job |= {"model": "ensemble", "init_std": 1} if seed % 2 else {}
     run = jl.train("ctr", train=files[trained_on], out=tmp_path / "run", **job)
     features, models = Features.load(run.path), [jl.load(run, strict=True)]
     ids = features.ids().to_pandas().groupby("field")["id"].agg(set)

@@ -120,14 +120,14 @@ def test_packed_stores_stand_for_their_files(command, logs, tmp_path):
 
 def test_a_run_resumes_only_with_its_own_options_and_can_start_another(command, logs, tmp_path):
     train, valid, test = logs
-    start = ("train", "ctr", "--train", train, "--out", tmp_path / "run", *SMALL)
+    start = ("train", "ctr", "--train", train, "--out", tmp_path / "run", "--model", "deepfm", *SMALL)
     command("cache", "clear")
     assert "packing" in command(*start, "--steps", 5).err
     again = command(*start, "--steps", 8, "--test", test)
     assert "resumed from step 5" in again.err
     assert f"packing {train}" not in again.err
     assert command("eval", tmp_path / "run", "--json").json["rows"] == 301
-    assert "options.dropout: was 0.0, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
+    assert "options.dropout: was 0.2, now 0.5" in command(*start, "--steps", 9, "--dropout", 0.5, status=2).err
     command(
         "train",
         "ctr",

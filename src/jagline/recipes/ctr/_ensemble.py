@@ -1,6 +1,6 @@
 """The default model: a few perceptrons that learn side by side, and whose outputs and recent weights are averaged."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ class Inputs(NamedTuple):
         """Vectors of rare ids and of single numbers learn their rows' labels by heart, long before the layers are done.
 
         So a number has its curve alone, and a rare id its statistics. A time keeps its vectors, since days differ.
+        An hour has no curve, whose far end would be arbitrary for the hours that a short log lacks.
         """
         unread = [
             number
@@ -76,13 +77,14 @@ class Ensemble(nn.Module):
         super().__init__()
         self._members, dim, std = options.members, options.dim or 0, options.init_std or 0
         self.vectors = FieldVectors(layout, dim, std=std, smooth=False, weighted=not options.ignore_values)
-        self.curves = Curves(layout, self._members, dim) if layout.buckets else None
+        buckets = [each for each in layout.buckets if each[0] in (*inputs.unread, *inputs.times)]
+        self.curves = Curves(buckets, self._members, dim) if buckets else None
         self.statistics = None if statistics is None else StatisticsLookup(layout, statistics)
         read = [field for field in range(layout.fields) if field not in inputs.unread]
         self.register_buffer("read", torch.tensor(read, dtype=torch.int64), persistent=False)
         self.register_buffer("counted", torch.tensor(inputs.counted, dtype=torch.int64), persistent=False)
         self.register_buffer("is_rare", None if inputs.is_rare is None else torch.tensor(inputs.is_rare), False)
-        width = (len(read) + len(layout.buckets)) * dim + (statistics.width if statistics else 0)
+        width = (len(read) + len(buckets)) * dim + (statistics.width if statistics else 0)
         self.layers = nn.Sequential()
         for sizes in pairwise([width, *widths("--hidden", options.hidden or ""), tasks]):
             self.layers.extend([nn.SiLU(), Dropout(options.dropout or 0)] if self.layers else [])
@@ -130,16 +132,17 @@ class Curves(nn.Module):
     points: Tensor
     basis: Tensor
 
-    def __init__(self, layout: Layout, members: int, dim: int) -> None:
+    def __init__(self, buckets: Sequence[tuple[int, int, int]], members: int, dim: int) -> None:
+        """`buckets` are some of `Layout.buckets`."""
         super().__init__()
-        fields = len(layout.buckets)
-        points = np.zeros(max(first + count for _, first, count in layout.buckets), np.int64)  # for each table row
-        for number, (field, first, count) in enumerate(layout.buckets):
+        fields = len(buckets)
+        points = np.zeros(max(first + count for _, first, count in buckets), np.int64)  # for each table row
+        for number, (field, first, count) in enumerate(buckets):
             points[first : first + count] = np.linspace(0, _POINTS - 1, count).round() * fields + number
             points[2 * field] = _POINTS * fields + number  # a missing number has one more point, off the curve
         covered = (torch.linspace(0, _SEGMENTS, _POINTS)[:, None] - torch.arange(_SEGMENTS)).clamp(0, 1)
         basis = torch.block_diag((covered - 0.5) * 0.5**0.5, torch.full((1, 1), float(_MISSING_SCALE)))
-        buffers = {"fields": torch.tensor([field for field, _, _ in layout.buckets]), "points": torch.tensor(points)}
+        buffers = {"fields": torch.tensor([field for field, _, _ in buckets]), "points": torch.tensor(points)}
         for name, values in (buffers | {"basis": basis}).items():
             self.register_buffer(name, values, persistent=False)
         self.slopes = nn.Parameter(torch.randn(_SEGMENTS + 1, fields, members, dim) * _FIRST_SLOPES)
