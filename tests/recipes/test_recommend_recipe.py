@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from shop_logs import KINDS, START, WEEK, WEEKS, kind_of, launched, region_of, shop, staples
 
@@ -94,6 +95,15 @@ def test_no_input_of_a_window_changes_with_later_events(folder, model):
         )
     assert len(found[0]) > 1000 and len(found[0].columns) > 30
     pd.testing.assert_frame_equal(*found, check_exact=True)
+
+
+def test_serving_encodes_candidates_as_training_does(model):
+    task = model._scorer.task
+    found = task.served.candidates(users_of(task.events)[:20])
+    (quick,), (usual,) = (
+        each.batches() for each in (task.for_ranker(found).store, task.ranker.features.encode(pa.table(found.inputs)))
+    )
+    assert quick == usual
 
 
 def test_a_signal_in_the_table_of_users_is_learnt_for_new_users(model):

@@ -19,10 +19,10 @@ from jagline.features._reader import PASSED_ON, RowReader, text_column
 from jagline.features._schema import Schema, stored_kind
 from jagline.features._spelling import Spelling, as_lists, flat, shaped_like
 from jagline.features._vocabulary import IdCounter
-from jagline.features.kinds import Bucketed, IdField, NotPlain, Slot
+from jagline.features.kinds import Bucketed, IdField, NotPlain, Number, Slot
 from jagline.features.kinds._field import Tally
 from jagline.features.kinds._ids import MISSING_KEY, plain_texts
-from jagline.formats._chunk import column_key
+from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._keys import KeyIndex, hash_parts
 from jagline.formats._roles import ROW_ID
 from jagline.util._jit import kernel
@@ -194,6 +194,16 @@ class Encoder:
             if each.is_list:
                 lengths[number] = cells.value_lengths().to_numpy()
         return self._joined(encoded, lengths, len(rows))
+
+    def encode_columns(self, columns: Mapping[str, Any], count: int) -> pa.RecordBatch:
+        """As reading and `encode` give, for columns that a program has made. Its numbers need no parsing."""
+        chunk = Chunk(file="the rows", format="arrow", columns=columns, lines=np.arange(count), bad_rows=BadRows())
+        parsed = {}
+        for number, each in enumerate(self.schema.fields):
+            is_plain = type(each) is Number
+            cells = np.asarray(columns[each.name], np.float64) if is_plain else each.parse(chunk, each.name)
+            parsed[str(number)] = each.values(cells)[0]
+        return pa.record_batch(self.inputs(pa.record_batch(parsed), Counter()))
 
     def encode_values(self, rows: Sequence[Mapping[Any, Any]], keys: Mapping[str, Any]) -> pa.RecordBatch:
         """As reading and `encode` give, but much quicker for a service's few dicts. It may raise `NotPlain`.

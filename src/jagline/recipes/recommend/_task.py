@@ -13,7 +13,6 @@ import xxhash
 
 import jagline as jl
 from jagline.features._timestamps import shown_moment
-from jagline.formats import MemoryRows
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import ITEM, USER
 from jagline.interactions._attributes import Attributes
@@ -27,7 +26,7 @@ from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
-from jagline.recipes import Data, FeaturePreprocessor, OnnxForm, Setup, Source, Splits, Task, ctr
+from jagline.recipes import Data, FeaturePreprocessor, OnnxForm, Setup, Splits, Task, ctr
 from jagline.recipes._histories import VOCABULARY
 from jagline.recipes.ctr._task import ClickForm, ClickTask
 from jagline.recipes.recommend._evaluation import ORDER, RANKER, funnel_scores, read_order
@@ -37,6 +36,8 @@ from jagline.recipes.recommend._options import Options
 from jagline.recipes.recommend._sources import Snapshot
 from jagline.util._durations import seconds_in
 from jagline.util._messages import say
+
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,10 +173,8 @@ class RecommendTask(Task[LogAndRequests, Options]):
         return shares
 
     def for_ranker(self, found: Candidates) -> Encoded:
-        features = self.ranker.features
-        rows = MemoryRows(pa.table({name: found.inputs[name] for name in features.field_columns}))
-        source = Source(rows=rows, options=self.ranker.scoring, purpose="predict")
-        return self.ranker.encoded(features._in_memory(source))
+        rows = self.ranker.features._encoder.encode_columns(found.inputs, len(found.pairs.columns))
+        return Encoded(MemoryStore(rows), entries=self.ranker.entries, arrays=as_arrays, batch_size=_ROWS_AT_ONCE)
 
     def scores_of(self, scorer: Scorer, found: Candidates, order: str) -> np.ndarray:
         """Each candidate's score by the ranker, or by one source."""
