@@ -34,8 +34,8 @@ def folder(tmp_path_factory):
     USERS.to_csv(folder / "users.csv", index=False)
     ITEMS.to_csv(folder / "items.csv", index=False)
     LAST.to_csv(folder / "last.csv", index=False)
-    train(folder, "run", EVENTS, batch_size=256, epochs=4)
-    train(folder, "earlier", PAST, test=folder / "last.csv", batch_size=256, epochs=4)
+    train(folder, "run", EVENTS)
+    train(folder, "earlier", PAST, test=folder / "last.csv")
     return folder
 
 

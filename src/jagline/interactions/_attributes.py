@@ -3,6 +3,7 @@
 A trait is a value that several rows share, such as one genre, or one eighth of the range of prices.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -216,7 +217,12 @@ def _useful_fields(whole: Chunk, name: str) -> list[Field]:
 def _parsed(field: Field, chunk: Chunk, name: str) -> pa.Array:
     """Numbers, ids, or lists of either."""
     reader = KINDS["numeric"](name=name) if isinstance(field, NumberId) else field
-    values: Any = field.derive(reader.parse(chunk, name))
+    try:
+        values: Any = field.derive(reader.parse(chunk, name))
+    except JaglineError as error:  # which may advise an option of ctr
+        raise JaglineError(
+            re.sub(r"( \(if it holds categories,|;) train with --categorical [^)\n.]*\)?", "", str(error))
+        ) from None
     if isinstance(field, Bucketed):
         return pa.array(values.astype(np.float64), mask=~np.isfinite(values))
     if isinstance(field, Vector):

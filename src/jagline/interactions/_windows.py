@@ -66,10 +66,15 @@ def windows_before(events: Events, end: float, horizon: str, most: int) -> list[
         say(f"warning: the log is short for --horizon {horizon}, so the ranker learns from windows {share:.0%} as long")
         return windows
     span = np.ptp(moments)
-    shown = f"{span / DAY:.3g} days" if _is_dated(events) else f"{span:g} in the unit of its times, which are no dates"
+    shown, advice = f"{span / DAY:.3g} days", ""
+    if not _is_dated(events):
+        shown, advice = (
+            f"{span:g} units",
+            ". Its times are no dates, so give the horizon as a plain number of those units",
+        )
     raise JaglineError(
         f"the log has {len(moments):,} distinct times and covers {shown}, which is too little to learn, validate and "
-        f"test with --horizon {horizon}; give a longer log, or a horizon of at most a fifth of it"
+        f"test with --horizon {horizon}; give a longer log, or a horizon of at most a fifth of it{advice}"
     )
 
 

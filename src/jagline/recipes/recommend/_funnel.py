@@ -15,7 +15,7 @@ from jagline.interactions._lists import Lists, is_first, positions_in
 from jagline.recipes.recommend._sources import SOURCES, Activity, NewItems, Snapshot, decay
 from jagline.util._sparse_matrix import SparseMatrix
 
-_POPULAR = {"popular": 50, "newcomers": 20}  # the sources that are alike for all users, and their candidates
+_POPULAR = {"popular": 50, "trending": 20, "newcomers": 20}  # sources alike for all users, and their candidates
 _NEW_FOR_A_TRAIT = 200
 _TASTE_OF_ALL = 0.1  # for a trait that every item has, by which a user of whom nothing is known gets new items too
 _USERS_AT_ONCE = 128

@@ -17,12 +17,12 @@ from jagline.interactions._attributes import Attributes
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._examples import require_histories
 from jagline.interactions._exclusions import Exclusions, keys_of
-from jagline.interactions._layouts import LogChunk
-from jagline.interactions._lists import Lists, lengths_of
+from jagline.interactions._layouts import LogChunk, names_for
+from jagline.interactions._lists import Lists, is_list, lengths_of
 from jagline.interactions._packing import rows_without_history, with_lists_joined
 from jagline.interactions._reading import CellReader, ChunkReader, Reading
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._preprocessor import Dependencies, refuse_stores
+from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Source
 from jagline.recipes._histories import Interactions
 from jagline.recipes._stores import saved_settings
@@ -60,7 +60,13 @@ class LogAndRequests(Interactions):
         return _without_items(super()._first_reading(source))
 
     def _reading(self, source: Source) -> Reading:
-        return replace(_without_items(super()._reading(source)), other_columns=(_TIMES, *self.user_table.columns))
+        reading = replace(_without_items(super()._reading(source)), other_columns=(_TIMES, *self.user_table.columns))
+        # The table of users serves as a file to predict for, also if it calls their column `id`.
+        if not source.labelled and (table := self.user_table.table) and ROW_ID.is_usual(table.own_key):
+            first = next(source._again().chunks([*names_for(reading.inputs, USER, HISTORY), table.own_key]), None)
+            if first and not first.find(*names_for(reading.inputs, USER, HISTORY)):
+                return replace(reading, inputs=replace(reading.inputs, user_column=table.own_key))
+        return reading
 
     @classmethod
     def depends_on(cls, source: Source, fitted: Any) -> Dependencies:
@@ -75,7 +81,10 @@ class LogAndRequests(Interactions):
     def write(self, source: Source, out: Path, metadata: Mapping[str, Any]) -> jl.Store:
         if source.labelled:
             return super().write(source, out, metadata)
-        refuse_stores(source)
+        if source.stores:
+            raise jl.JaglineError(
+                f"{source.name} holds a log; predict takes a table with a user or a history in each row"
+            )
         return jl.write(out, self._requests(source), metadata=metadata, overwrite=True)
 
     def in_memory(self, source: Source) -> MemoryStore:
@@ -100,6 +109,8 @@ class LogAndRequests(Interactions):
                 user = columns.require(USER, "Give each row a user, or a history")
                 if reading.users is None:
                     require_histories(chunk, user, ~has_history)
+            if user and is_list(chunk.columns[user]):
+                raise jl.JaglineError(f"{chunk.file}: {user} holds lists; give one row for each user, or a frame")
             blank = pa.repeat("", len(chunk))
             names = {"id": ROW_ID.find(chunk), "user": user}
             request = {role: chunk.text(name) if name else blank for role, name in names.items()}

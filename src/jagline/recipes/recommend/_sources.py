@@ -197,7 +197,7 @@ SOURCES = (OwnItems(), SimilarItems(), NextItems(), Peers(), NewItems())
 
 
 def item_statistics(past: Activity, width: int) -> dict[str, np.ndarray]:
-    """Demand is a share of the users of its time, so it stays comparable as a log grows. `popular` is a source too."""
+    """Demand is a share of the users of its time, so it stays comparable as a log grows. Three are sources too."""
     (first, last), pairs = past.user_ages, past.pairs
 
     def demand(
@@ -213,14 +213,14 @@ def item_statistics(past: Activity, width: int) -> dict[str, np.ndarray]:
     again = np.bincount(pairs.columns, weights * (past.first > past.last), width)
     found = {
         "popular": demand(past.last, last, 0.5),
-        "just_now": demand(past.last, last, 0.1),
+        "trending": demand(past.last, last, 0.1),
         "long_run": demand(past.last, last, 4),
         "newcomers": demand(first[pairs.rows], first, 1, first[pairs.rows] - past.first <= 1),
         "repeated": again / (np.bincount(pairs.columns, weights, width) + 3),
         "item_age": oldest.clip(max=8),
         "item_idle": newest,
     }
-    found["trend"] = found["just_now"] / (found["popular"] + 1 / len(last))
+    found["surge"] = found["trending"] / (found["popular"] + 1 / len(last))
     found["season"] = found["popular"] / (found["long_run"] + 1 / len(last))
     return {name: values.astype(np.float32) for name, values in found.items()}
 

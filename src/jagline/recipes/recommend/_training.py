@@ -85,7 +85,9 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
 
     folder = cached_for(log.store, {"candidates": key}, write_lists, what="its windows' candidates")
     ranker = _ranker_setup(folder, data)
-    hits = pq.read_table(folder / "train.parquet", columns=["item_age"], filters=[("taken", "=", 1)], partitioning=None)
+    hits = pq.read_table(
+        folder / "train.parquet", columns=["item_age", "list"], filters=[("taken", "=", 1)], partitioning=None
+    )
     settings = {
         "version": VERSION,
         "data": key,
@@ -102,7 +104,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         Setup(**{each.name: getattr(ranker, each.name) for each in fields(Setup)}),
         test=last(metadata={WINDOW: test}) if splits.test is None else splits.test,
         metrics=[],  # these lists are samples, so their NDCG would mislead
-        defaults=_defaults(len(ranker.train), lists, continued=data.continued is not None),
+        defaults=_defaults(len(ranker.train), len(hits["list"].unique()), continued=data.continued is not None),
         parameter_groups=None,
         files=files | {HISTORIES: log.histories.store.path, TABLES: tables, SERVED: task.snapshot_folder(events)},
         settings=settings,
@@ -153,14 +155,17 @@ def _lists(task: Any, events: Events, windows: Sequence[Window], share: float) -
     """The ranker's rows: the candidates that were taken, and a `share` of the others of the same users."""
     for number, window in enumerate(windows):
         say_progress(f"finding the candidates as of {shown_moment(window.start)}")
-        funnel = task.funnel_of(events.until(window.start))
+        funnel, count = task.funnel_of(events.until(window.start)), 0
         # Users are in the order of their hashes, so the first ones are a fair sample.
-        for users, found in funnel.in_parts([users_of(events.between(*window))[:_MOST_USERS]]):
+        for users, found in funnel.in_parts([users_of(events.between(*window))[: 5 * _MOST_USERS]]):
             owners, taken = found.pairs.rows, hits_in(found.pairs, users, funnel.catalog)
             lists = hash_integers(users["group"].to_numpy(), number)[owners]
             is_drawn = hash_integers(funnel.catalog.keys[found.pairs.columns], lists) / 2.0**64 < share
             rows = pa.table(found.inputs | {"list": lists.view(np.int64), "taken": taken.astype(np.int8)})
-            yield rows.filter(taken | (is_drawn & (np.bincount(owners, taken)[owners] > 0)))
+            has_hit = np.bincount(owners, taken) > 0  # a list without one teaches no order
+            yield rows.filter(taken | (is_drawn & has_hit[owners]))
+            if (count := count + has_hit.sum()) >= _MOST_USERS:
+                break
 
 
 def _ranker_setup(lists: Path, data: Data) -> Any:
@@ -179,7 +184,7 @@ def _ranker_setup(lists: Path, data: Data) -> Any:
 
 def _defaults(rows: int, lists: int, *, continued: bool) -> Training:
     """With few users, more than two epochs learn the windows' own items by heart. A chain meets each window often."""
-    epochs = 2 if continued else min(6, max(2, lists // 800))
+    epochs = 2 if continued else min(6, max(2, lists // 700))
     size = int(np.clip(2 ** round(np.log2(max(rows, 100) / 100)), 32, 2048))
     steps = {"epochs": epochs, "batch_size": size, "valid_every_epochs": 2, "valid_batch_size": 8192}
     return Training(optimizer="adam", lr=0.003, schedule="linear", **steps)  # type: ignore[arg-type]
