@@ -198,6 +198,7 @@ def test_a_continued_run_has_the_events_of_both_and_can_be_compared(folder, comm
     compared = command("compare", folder / "earlier", out, last, "--json").json
     assert (compared["metric"], compared["old"]) == ("ndcg@10", pytest.approx(before["ndcg@10"]))
     assert compared["new"] == pytest.approx(result["test"]["ndcg@10"])
+    assert command("compare", folder / "earlier", out, out / "test", "--json").json == pytest.approx(compared)
     PAST[PAST.time < START + 4 * WEEK].to_csv(folder / "old.csv", index=False)
     assert "has learnt from 100%" in command("compare", folder / "run", out, folder / "old.csv", status=2).err
 

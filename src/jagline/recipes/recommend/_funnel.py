@@ -1,7 +1,7 @@
 """`Funnel`: from some users to their candidates, with the ranker's inputs for each."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,7 +54,7 @@ class Funnel:
     def __init__(
         self, snapshot: Snapshot, events: Events | None, listed: np.ndarray | None, *, keep_seen: bool
     ) -> None:
-        self.snapshot, self.matrices, known, items = snapshot, snapshot.matrices, snapshot.catalog, snapshot.items
+        self.snapshot, self.matrices, known, items = snapshot, dict(snapshot.matrices), snapshot.catalog, snapshot.items
         self.catalog = snapshot.all_items
         self.width, self.filters = len(self.catalog), Filters(self.catalog, listed, keep_seen=keep_seen)
         self.events = events and events.renumbered(self.catalog)
@@ -63,11 +63,10 @@ class Funnel:
             name: np.pad(values, untaken, constant_values=np.nan if name.startswith("item_") else 0)
             for name, values in snapshot.statistics.items()
         }
-        self.matrices = self.matrices | {  # an item that was never taken has no neighbours
-            name: SparseMatrix(np.pad(each.offsets, untaken, "edge"), each.columns, each.values)
-            for name in ("similar", "next")
-            for each in [self.matrices[name]]
-        }
+        for name in (source.name for source in SOURCES if source.by_item):  # an untaken item has no neighbours
+            self.matrices[name] = replace(
+                self.matrices[name], offsets=np.pad(self.matrices[name].offsets, untaken, "edge")
+            )
         self._item_rows, self._trait_count = items.find(self.catalog.keys), len(items.trait_keys)
         self._traits = traits = items.traits(items.cells(self._item_rows), self.width)
         self._has_trait = traits.with_values(np.ones(len(traits.values)))

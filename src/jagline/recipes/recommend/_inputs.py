@@ -87,6 +87,9 @@ class LogAndRequests(Interactions):
             )
         return jl.write(out, self._requests(source), metadata=metadata, overwrite=True)
 
+    def reuse(self, source: Source) -> jl.Store | None:
+        return source.stores[0] if WINDOW in source.stores[0].metadata and source.scoring else super().reuse(source)
+
     def in_memory(self, source: Source) -> MemoryStore:
         if source.labelled:
             return super().in_memory(source)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jagline.recipes.recommend._funnel import Funnel
 
 VERSION = 1  # of what a run of this recipe keeps
+_FEWEST_TAKERS = 3  # the neighbours of a rarer item would spell out a history, and an export must not
 _LONGEST_PROFILE = 400  # of a user's items, the latest and most taken, which bounds what one user costs
 
 
@@ -77,10 +78,11 @@ class CandidateSource:
     Attributes:
         name: The prefix of its scores in `eval`.
         count: How many candidates it gives each user.
+        by_item: Its matrix has a row for each item.
     """
 
     name: str
-    count = 50
+    count, by_item = 50, False
 
     def learn(self, past: Activity, snapshot: Snapshot) -> SparseMatrix | None:
         return None
@@ -102,7 +104,7 @@ class OwnItems(CandidateSource):
 class SimilarItems(CandidateSource):
     """EASE (Steck, 2019): a ridge regression of each item on all the others, among the items that are taken most."""
 
-    name = "similar"
+    name, by_item = "similar", True
     _ITEMS, _WEIGHTS_KEPT, _RIDGE = 3000, 300, 200
 
     def learn(self, past: Activity, snapshot: Snapshot) -> SparseMatrix:
@@ -129,7 +131,7 @@ class SimilarItems(CandidateSource):
 class NextItems(CandidateSource):
     """What others took just after, or just before, the user's latest items. It reaches rare items too."""
 
-    name, count = "next", 30
+    name, count, by_item = "next", 30, True
     _STEPS, _NEIGHBOURS, _LATEST = np.array([1, 2, 3, 4, 5, -1, -2, -3]), 50, 30
 
     def learn(self, past: Activity, snapshot: Snapshot) -> SparseMatrix:
@@ -251,9 +253,10 @@ class Snapshot:
         first, last = past.user_ages
         gap = float((first - last).sum() / len(past.ages))
         snapshot = cls(events.catalog, users, items, horizon, now, gap, item_statistics(past, len(events.catalog)), {})
+        is_shared = np.bincount(past.pairs.columns) >= _FEWEST_TAKERS
         for source in SOURCES:
             if (matrix := source.learn(past, snapshot)) is not None:
-                snapshot.matrices[source.name] = matrix
+                snapshot.matrices[source.name] = matrix.where(is_shared[matrix.rows]) if source.by_item else matrix
         return snapshot
 
     @cached_property

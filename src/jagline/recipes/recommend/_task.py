@@ -138,11 +138,6 @@ class RecommendTask(Task[LogAndRequests, Options]):
         # Events that all come after the run's are what it is to foresee. Of any others, the last horizon is.
         start = now if first > now else max(np.nextafter(first, -math.inf), last - self.horizon)
         known = self.events if first > start else self.events.joined(given) if self.events else given
-        if known is None:
-            raise jl.JaglineError(
-                "this export holds no histories, and the log has no events before the window that is scored. Give the "
-                "earlier events too, or export the run again with --with-histories"
-            )
         users = users_of(later := given.between(start, last))
         say(f"scoring the events of {len(users):,} users from {shown_moment(later.times.min())} on")
         digest = xxhash.xxh3_64_hexdigest(users.serialize())
@@ -151,6 +146,11 @@ class RecommendTask(Task[LogAndRequests, Options]):
     def window(self, events: Any, window: Window, users: jl.Store | MemoryStore) -> Requests:
         """These users, with a funnel that knows the `events` up to the window's start."""
         start, end = window
+        if events is None:
+            raise jl.JaglineError(
+                "this export holds no histories, and the log has no events before the window that is scored. Give the "
+                "earlier events too, or export the run again with --with-histories"
+            )
         if not len((past := events.until(start)).users):
             raise jl.JaglineError("no event comes before the window that is scored; give later events")
         funnel = self.served if events is self.events and start >= self.served.snapshot.now else self.funnel_of(past)
