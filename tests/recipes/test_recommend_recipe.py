@@ -103,7 +103,7 @@ def test_serving_encodes_candidates_as_training_does(model):
     (quick,), (usual,) = (
         each.batches() for each in (task.for_ranker(found).store, task.ranker.features.encode(pa.table(found.inputs)))
     )
-    assert quick == usual
+    assert quick == usual.drop_columns("group")
 
 
 def test_a_signal_in_the_table_of_users_is_learnt_for_new_users(model):

@@ -167,7 +167,7 @@ class Funnel:
         if "history" in rows.schema.names and (has_own := rows["has_history"].to_numpy(zero_copy_only=False)).any():
             given, own_times = Lists.from_arrow(rows["history"]), Lists.from_arrow(rows["times"]).values
             later = given.lengths[given.row_ids] - 1 - positions_in(given.lengths)
-            guessed = snapshot.now - (0.5 + later * snapshot.gap) * snapshot.horizon
+            guessed = snapshot.now - snapshot.usual_ages.take(later, mode="clip") * snapshot.horizon
             numbers, own_times = self.catalog.find(given.values), np.where(np.isnan(own_times), guessed, own_times)
             order = np.lexsort((own_times, given.row_ids))
             items, times = (

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 VERSION = 1  # of what a run of this recipe keeps
 _FEWEST_TAKERS = 3  # the neighbours of a rarer item would spell out a history, and an export must not
+_LONGEST_UNTIMED = 2000
 _LONGEST_PROFILE = 400  # of a user's items, the latest and most taken, which bounds what one user costs
 
 
@@ -227,13 +228,21 @@ def item_statistics(past: Activity, width: int) -> dict[str, np.ndarray]:
     return {name: values.astype(np.float32) for name, values in found.items()}
 
 
+def _usual_ages(past: Activity) -> np.ndarray:
+    """For a history without times: its events come in visits of the usual size, at the usual intervals."""
+    starts = np.flatnonzero(is_first(past.owners, past.ages))
+    gaps = -np.diff(past.ages[starts])[np.diff(past.owners[starts]) == 0]
+    visits = np.arange(_LONGEST_UNTIMED) // round(len(past.ages) / len(starts))
+    return (visits + 0.5) * (gaps.mean() if len(gaps) else 1.0)
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """All that is learnt from the events up to `now`, the time of the last one. It names no user.
 
     Args:
         catalog: The items of those events.
-        gap: The usual time between two events of a user, in horizons.
+        usual_ages: The usual age of a user's last event, of the one before, and so on.
     """
 
     catalog: Catalog
@@ -241,7 +250,7 @@ class Snapshot:
     items: Attributes
     horizon: float
     now: float
-    gap: float
+    usual_ages: np.ndarray
     statistics: dict[str, np.ndarray]
     matrices: dict[str, SparseMatrix]
 
@@ -250,9 +259,16 @@ class Snapshot:
         events, now = events.compacted(), float(events.times.max())
         traits = users.traits(users.cells(users.find(events.users)), len(events.users))
         past = Activity(events.items, (now - events.times) / horizon, traits.with_values(np.ones(len(traits.values))))
-        first, last = past.user_ages
-        gap = float((first - last).sum() / len(past.ages))
-        snapshot = cls(events.catalog, users, items, horizon, now, gap, item_statistics(past, len(events.catalog)), {})
+        snapshot = cls(
+            events.catalog,
+            users,
+            items,
+            horizon,
+            now,
+            _usual_ages(past),
+            item_statistics(past, len(events.catalog)),
+            {},
+        )
         is_shared = np.bincount(past.pairs.columns) >= _FEWEST_TAKERS
         for source in SOURCES:
             if (matrix := source.learn(past, snapshot)) is not None:
@@ -272,8 +288,10 @@ class Snapshot:
         arrays = {
             f"{name}.{part}": array for name, each in self.matrices.items() for part, array in enumerate(each.arrays)
         }
-        safetensors.numpy.save_file(arrays | self.statistics, folder / "snapshot.safetensors")
-        content = {"horizon": self.horizon, "now": self.now, "gap": self.gap, "matrices": list(self.matrices)}
+        safetensors.numpy.save_file(
+            arrays | self.statistics | {"usual_ages": self.usual_ages}, folder / "snapshot.safetensors"
+        )
+        content = {"horizon": self.horizon, "now": self.now, "matrices": list(self.matrices)}
         write_json(folder / "snapshot.json", {"format": "jagline-snapshot", "version": VERSION} | content)
 
     @classmethod
@@ -283,5 +301,5 @@ class Snapshot:
         matrices = {
             name: SparseMatrix(*(arrays.pop(f"{name}.{part}") for part in range(3))) for name in content["matrices"]
         }
-        horizon, now, gap = (content[name] for name in ("horizon", "now", "gap"))
-        return cls(Catalog.open(folder / "items"), users, items, horizon, now, gap, arrays, matrices)
+        horizon, now, ages = content["horizon"], content["now"], arrays.pop("usual_ages")
+        return cls(Catalog.open(folder / "items"), users, items, horizon, now, ages, arrays, matrices)
