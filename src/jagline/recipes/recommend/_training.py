@@ -184,7 +184,7 @@ def _ranker_setup(lists: Path, data: Data) -> Any:
 
 def _defaults(rows: int, lists: int, *, continued: bool) -> Training:
     """With few users, more than two epochs learn the windows' own items by heart. A chain meets each window often."""
-    epochs = 2 if continued else min(6, max(2, lists // 700))
+    epochs = 2 if continued else min(6, max(2, lists // 300))
     size = int(np.clip(2 ** round(np.log2(max(rows, 100) / 100)), 32, 2048))
     steps = {"epochs": epochs, "batch_size": size, "valid_every_epochs": 2, "valid_batch_size": 8192}
     return Training(optimizer="adam", lr=0.003, schedule="linear", **steps)  # type: ignore[arg-type]
