@@ -114,12 +114,13 @@ def test_a_signal_in_the_table_of_users_is_learnt_for_new_users(model):
     assert set(staples(3)) <= set(top)
 
 
-def test_a_signal_in_the_table_of_items_is_learnt_for_new_items(folder, model):
+def test_a_signal_in_the_table_of_items_is_learnt_for_new_items(folder):
     users = sorted(EVENTS.groupby("user").size().loc[lambda counts: counts >= 12].index)
     rows, wanted = [{"user": user} for user in users], [set(launched(WEEKS, kind_of(int(user[1:])))) for user in users]
     among_new = lists(jl.load(folder / "run", allow=UNSOLD, top=3), rows)
     assert np.mean([set(top) == own for top, own in zip(among_new, wanted, strict=True)]) > 0.95
-    assert np.mean([len(own.intersection(top)) / 3 for top, own in zip(lists(model, rows), wanted, strict=True)]) > 0.5
+    among_all = lists(jl.load(folder / "run", top=12), rows)  # twelve items are equally likely, and three of them new
+    assert np.mean([own <= set(top) for top, own in zip(among_all, wanted, strict=True)]) > 0.95
 
 
 def test_newer_tables_are_taken_at_scoring(folder, tmp_path):
@@ -162,11 +163,12 @@ def test_the_filters_change_no_score_and_leave_full_lists(folder, model, command
     assert ranked["score"][:2] == pytest.approx([every[best[0]], every[best[20]]], abs=1e-5)
 
 
-def test_a_history_with_its_times_gives_the_known_users_list(model):
+def test_a_history_with_its_times_gives_the_known_users_list(folder):
+    model = jl.load(folder / "run", top=12)
     own = EVENTS[EVENTS.user == "u3"].drop_duplicates()
     given = {"user": "u3", "history": list(own.item), "times": list(own.time.astype(str))}
     known, same, untimed, new = lists(model, [{"user": "u3"}, given, {"history": given["history"]}, {"history": []}])
-    assert set(same) == set(known) and len(set(untimed) & set(known)) >= 6 and len(new) == 10
+    assert same == known and set(untimed) == set(known) and len(new) == 12
     assert model.predict([{"user": "u3"}, {"user": "stranger"}]).unknown == {"user": 0.5}
 
 

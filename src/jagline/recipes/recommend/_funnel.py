@@ -64,9 +64,8 @@ class Funnel:
             for name, values in snapshot.statistics.items()
         }
         for name in (source.name for source in SOURCES if source.by_item):  # an untaken item has no neighbours
-            self.matrices[name] = replace(
-                self.matrices[name], offsets=np.pad(self.matrices[name].offsets, untaken, "edge")
-            )
+            matrix = self.matrices[name]
+            self.matrices[name] = replace(matrix, offsets=np.pad(matrix.offsets, untaken, "edge"))
         self._item_rows, self._trait_count = items.find(self.catalog.keys), len(items.trait_keys)
         self._traits = traits = items.traits(items.cells(self._item_rows), self.width)
         self._has_trait = traits.with_values(np.ones(len(traits.values)))
@@ -81,14 +80,11 @@ class Funnel:
     @cached_property
     def new_items_by_trait(self) -> SparseMatrix:
         is_new = ~(self._statistics["item_age"] > 1) & self.filters.is_allowed & (self._item_rows >= 0)
-        new, traits = (
-            np.flatnonzero(is_new),
-            self._traits.where(is_new[self._traits.rows]).transposed(self._trait_count),
-        )
+        new, traits = np.flatnonzero(is_new), self._traits.where(is_new[self._traits.rows])
+        traits = traits.transposed(self._trait_count)
         rows, items = np.append(traits.rows, np.full(len(new), self._trait_count)), np.append(traits.columns, new)
-        return SparseMatrix.of(rows, items, self._rarity[rows] * self._promise[items], len(self._rarity)).top(
-            _NEW_FOR_A_TRAIT
-        )
+        weights = self._rarity[rows] * self._promise[items]
+        return SparseMatrix.of(rows, items, weights, len(self._rarity)).top(_NEW_FOR_A_TRAIT)
 
     @cached_property
     def _by_popularity(self) -> dict[str, np.ndarray]:
@@ -121,15 +117,15 @@ class Funnel:
     def candidates(self, rows: pa.RecordBatch, top: int = 10, only: np.ndarray | None = None) -> Candidates:
         """`rows` are requests, or have just their `group`. With `only`, those are the candidates of the one row."""
         table, keys = self.snapshot.users, rows["group"].to_numpy().view(np.uint64)
-        cells = table.cells(table.find(keys), rows)
+        is_hidden = rows["is_hidden"].to_numpy(zero_copy_only=False) if "is_hidden" in rows.schema.names else False
+        cells = table.cells(np.where(is_hidden, -1, table.find(keys)), rows)
         traits = table.traits(cells, len(rows))
         users = Activity(*self._histories(rows, keys), traits.with_values(np.ones(len(traits.values))))
         found = {source.name: source.scores(users, self) for source in self.sources}
         if only is None:
             excluded = {"exclude": Lists.from_arrow(rows["exclude"])} if "exclude" in rows.schema.names else {}
-            pairs = self._proposed(
-                found, self.filters.hidden(excluded, Lists(users.pairs.columns, np.diff(users.pairs.offsets))), top
-            )
+            seen = Lists(users.pairs.columns, np.diff(users.pairs.offsets))
+            pairs = self._proposed(found, self.filters.hidden(excluded, seen), top)
         else:
             pairs = SparseMatrix.of(np.zeros(len(only)), only, 0, 1)
         scores = {name: self._statistics[name][pairs.columns] for name in _POPULAR}
@@ -137,25 +133,19 @@ class Funnel:
         inputs: dict[str, Any] = {name: values[pairs.columns] for name, values in self._statistics.items()}
         for name in (name for name in ("similar", "next", "peers") if name in found):
             best = found[name].top(1)
-            inputs[name] = scores[name]
-            inputs[f"{name}_of_best"] = (
-                scores[name] / np.bincount(best.rows, best.values, len(rows)).clip(min=1e-9)[pairs.rows]
-            )
+            highest = np.bincount(best.rows, best.values, len(rows)).clip(min=1e-9)
+            inputs |= {name: scores[name], f"{name}_of_best": scores[name] / highest[pairs.rows]}
         inputs |= _habits(users, pairs, self.width) | self._tastes_for(users, pairs)
         when = self.snapshot.now, self.snapshot.horizon
         inputs |= {name: each.take(pairs.rows) for name, each in table.for_ranker("user", cells, *when).items()}
         items = self.snapshot.items
-        return Candidates(
-            pairs, inputs | items.for_ranker("item", items.cells(self._item_rows[pairs.columns]), *when), scores
-        )
+        inputs |= items.for_ranker("item", items.cells(self._item_rows[pairs.columns]), *when)
+        return Candidates(pairs, inputs, scores)
 
     @cached_property
     def sources(self) -> list[Any]:
-        has = {
-            "own": self.filters.keep_seen,
-            "peers": self.snapshot.users.fields,
-            "new_items": self.snapshot.items.table,
-        }
+        users, items = self.snapshot.users, self.snapshot.items
+        has = {"own": self.filters.keep_seen, "peers": users.fields, "new_items": items.table}
         return [source for source in SOURCES if has.get(source.name, True)]
 
     def _histories(self, rows: pa.RecordBatch, keys: np.ndarray) -> tuple[Lists, np.ndarray]:

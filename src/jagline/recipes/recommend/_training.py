@@ -157,7 +157,10 @@ def _lists(task: Any, events: Events, windows: Sequence[Window], share: float) -
         say_progress(f"finding the candidates as of {shown_moment(window.start)}")
         funnel, count = task.funnel_of(events.until(window.start)), 0
         # Users are in the order of their hashes, so the first ones are a fair sample.
-        for users, found in funnel.in_parts([users_of(events.between(*window))[: 5 * _MOST_USERS]]):
+        some = users_of(events.between(*window))[: 5 * _MOST_USERS]
+        # Hiding a tenth's attributes teaches the ranker to serve a visitor who is in no table.
+        is_hidden = hash_integers(some["group"].to_numpy(), number) % 10 == 0
+        for users, found in funnel.in_parts([some.append_column("is_hidden", pa.array(is_hidden))]):
             owners, taken = found.pairs.rows, hits_in(found.pairs, users, funnel.catalog)
             lists = hash_integers(users["group"].to_numpy(), number)[owners]
             is_drawn = hash_integers(funnel.catalog.keys[found.pairs.columns], lists) / 2.0**64 < share
