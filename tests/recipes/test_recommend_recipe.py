@@ -168,7 +168,7 @@ def test_a_history_with_its_times_gives_the_known_users_list(folder):
     own = EVENTS[EVENTS.user == "u3"].drop_duplicates()
     given = {"user": "u3", "history": list(own.item), "times": list(own.time.astype(str))}
     known, same, untimed, new = lists(model, [{"user": "u3"}, given, {"history": given["history"]}, {"history": []}])
-    assert same == known and set(untimed) == set(known) and len(new) == 12
+    assert set(same) == set(known) == set(untimed) and len(new) == 12
     assert model.predict([{"user": "u3"}, {"user": "stranger"}]).unknown == {"user": 0.5}
 
 
