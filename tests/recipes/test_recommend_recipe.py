@@ -172,6 +172,21 @@ def test_a_history_with_its_times_gives_the_known_users_list(folder):
     assert model.predict([{"user": "u3"}, {"user": "stranger"}]).unknown == {"user": 0.5}
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"user": "u3"},
+        {"user": "NA"},
+        {"user": 7, "history": ["staple-1", "7-0", "unknown"], "exclude": ["7-4", 5]},
+        {"history": []},
+        {"history": ["staple-1", "null", " 7-0"]},
+        {"history": "staple-1 7-0"},
+    ],
+)
+def test_a_services_later_dicts_give_what_a_frame_gives(model, row):
+    assert model.predict(row) == model.predict(row) == model.predict(pd.DataFrame([row]))
+
+
 def test_an_export_serves_without_torch_and_names_no_user(folder, model, tmp_path):
     jl.export(folder / "run", served := tmp_path / "served")
     rows = [{"user": "u3", "history": staples(3)[:2] + launched(7, 0)}, {"history": [], "region": "r2"}]

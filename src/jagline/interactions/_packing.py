@@ -35,7 +35,7 @@ from jagline.util._messages import quietly, say
 
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # these cannot be applied to a store afterwards
 _ABSENT = object()
-_PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
+PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
@@ -236,7 +236,7 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
         items, users = columns.get("item", []), columns.get("user", [])
         given = [*users, *items, *chain.from_iterable(lists)]
         if not {str, int}.issuperset(map(type, given)) or not all(
-            map(_PLAIN_ID.fullmatch, given := list(map(str, given)))
+            map(PLAIN_ID.fullmatch, given := list(map(str, given)))
         ):
             return None
         ids = pa.array(given[len(users) :], pa.string())

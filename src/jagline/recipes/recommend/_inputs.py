@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.features._spelling import Spelling
+from jagline.features._spelling import Spelling, as_lists
+from jagline.formats import BadRows, Chunk
+from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import HISTORY, ROW_ID, USER
 from jagline.interactions._attributes import Attributes
@@ -19,7 +21,7 @@ from jagline.interactions._examples import require_histories
 from jagline.interactions._exclusions import Exclusions, keys_of
 from jagline.interactions._layouts import LogChunk, names_for
 from jagline.interactions._lists import Lists, is_list, lengths_of
-from jagline.interactions._packing import rows_without_history, with_lists_joined
+from jagline.interactions._packing import PLAIN_ID, rows_without_history, with_lists_joined
 from jagline.interactions._reading import CellReader, ChunkReader, Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
@@ -62,7 +64,7 @@ class LogAndRequests(Interactions):
     def _reading(self, source: Source) -> Reading:
         reading = replace(_without_items(super()._reading(source)), other_columns=(_TIMES, *self.user_table.columns))
         # The table of users serves as a file to predict for, also if it calls their column `id`.
-        if not source.labelled and (table := self.user_table.table) and ROW_ID.is_usual(table.own_key):
+        if source.name and not source.labelled and (table := self.user_table.table) and ROW_ID.is_usual(table.own_key):
             first = next(source._again().chunks([*names_for(reading.inputs, USER, HISTORY), table.own_key]), None)
             if first and not first.find(*names_for(reading.inputs, USER, HISTORY)):
                 return replace(reading, inputs=replace(reading.inputs, user_column=table.own_key))
@@ -96,8 +98,43 @@ class LogAndRequests(Interactions):
         batches = self._requests(source)
         return MemoryStore(batches if batches[1:] else batches[0])
 
-    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., None]:
-        return lambda rows: None
+    def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
+        """For one dict with a plain `user`, `history` or `exclude`, and nothing else."""
+        reading, spellings = self._reading(source), self.vocabulary.spellings
+        cells, blank = (
+            CellReader(reading),
+            Chunk(file="", format="arrow", columns={}, lines=np.ones(1, int), bad_rows=BadRows()),
+        )
+        others, exclusions = self.user_table.given_in(blank), Exclusions(reading, cells)
+
+        def encode(rows: list[dict[Any, Any]]) -> MemoryStore | None:
+            user, history, exclude = (rows[0].get(name, []) for name in ("user", "history", "exclude"))
+            if rows[1:] or not type(history) is type(exclude) is list or ("history" not in keys and not reading.users):
+                return None
+            given = [*history, *exclude, *[user] * ("user" in keys)]
+            if len(given) > MAX_ROW_ENTRIES or not all(
+                type(each) in (str, int) and PLAIN_ID.fullmatch(str(each)) for each in given
+            ):
+                return None
+            ids, name = (
+                pa.array(map(str, history + exclude), pa.string()),
+                pa.array([str(user) if "user" in keys else ""]),
+            )
+            if {cells._padding_id, "0"} & {*ids.to_pylist()} or not spellings.items.normalize(ids).equals(ids):
+                return None
+            items, lengths = hash_text(ids).view(np.int64), np.array([len(history)])
+            request = {"id": [""], "user": name, "group": hash_text(spellings.users.normalize(name)).view(np.int64)}
+            request |= {
+                "exclude": as_lists(items[len(history) :], np.array([len(exclude)])),
+                "has_history": ["history" in keys],
+            }
+            request |= {
+                "history": as_lists(items[: len(history)], lengths),
+                _TIMES: as_lists(np.full(lengths, np.nan), lengths),
+            }
+            return MemoryStore(exclusions.add_bad_ratings(pa.record_batch(request | others)))
+
+        return encode if keys <= {"user", "history", "exclude"} and keys - {"exclude"} else lambda rows: None
 
     def _requests(self, source: Source) -> list[pa.RecordBatch]:
         reader = ChunkReader(reading := with_lists_joined(self._reading(source)))
