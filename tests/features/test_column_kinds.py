@@ -12,11 +12,8 @@ import pytest
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features
-from jagline.features._packing import Tallies, unfitted_encoder
 from jagline.features._samples import SAMPLE_ROWS, share
-from jagline.features._vocabulary import IdCounter, Spool
 from jagline.features.kinds import KINDS, Bucketed, NotPlain
-from jagline.formats._raw_input import Source
 
 
 def log_of(folder, name="log.csv", **columns):
@@ -99,16 +96,11 @@ def test_the_tallies_of_separate_files_merge_into_those_of_them_all(tmp_path, op
         )
         if options.format == "libffm":
             files[-1].write_text("".join(f"{n % 2} {n % (2 + number)}:{n}:1\n" for n in ids))
-    encoder = unfitted_encoder(Source(paths=list(map(str, files)), options=options), options)
-    with Spool() as first, Spool() as second, Spool() as third:
-        parts = []
-        for file, spool in zip(files, (first, second, third), strict=True):
-            parts.append(Tallies(encoder, IdCounter(spool), first_row=sum(part.rows for part in parts)))
-            for rows in encoder.reader.read(Source(paths=[str(file)], options=options)):
-                parts[-1].add(rows)
-        for part in parts[1:]:
-            parts[0].merge(part)
-        merged, whole = parts[0].encoder(options), Features.fit(files, format=options.format)._encoder
+    whole = Features.fit(files, format=options.format)._encoder
+    monkeypatch.setenv("JAGLINE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("jagline.formats._pieces.LEAST_BYTES", 1000)
+    monkeypatch.setattr("jagline.features._vocabulary.IDS_MERGED_AT_ONCE", 50)
+    merged = Features.fit(files, format=options.format)._encoder
     assert merged.schema == whole.schema and merged.table_digest == whole.table_digest
 
 

@@ -108,19 +108,22 @@ def _pack_command(recipe: Recipe, given: set[str]) -> Callable[..., Any]:
         out: Annotated[str, Parameter(help="The store to write: a folder or a URL.")],
         like: Annotated[str | None, Parameter(help="Use the vocabularies of this store or run.")] = None,
         overwrite: Annotated[bool, Parameter(help="Replace a store that is already there.")] = False,
+        workers: Annotated[int, Parameter(help="Processes that share out the input. A launcher's all do.")] = 1,
+        ray: Annotated[str | None, Parameter(help="Run the workers on the Ray cluster at this address.")] = None,
         files: FileFlags = Files(),
         options: Any,
         config: Config = None,
         as_json: JsonFlag = False,
     ) -> None:
-        from jagline.pipeline._packing import pack
-        from jagline.store._write import store_target
+        from jagline.cluster._team import Workers
+        from jagline.pipeline._packing import pack_on
 
         spare_imports(recipe)
         note_inputs([*paths, like, config])
-        with store_target(out, overwrite=overwrite) as folder, files._reading():
-            rows = len(pack(recipe, paths, folder, options, like))
-        show({"store": out, "rows": rows}, as_json=as_json)
+        with files._reading():
+            rows = pack_on(Workers(workers, ray), recipe, paths, out, options, like, overwrite=overwrite)
+        if rows is not None:
+            show({"store": out, "rows": rows}, as_json=as_json)
 
     return with_options(command, recipe.Options, _RECIPE)
 

@@ -29,6 +29,10 @@ T = TypeVar("T")
 _PATIENCE = 1e8  # seconds: one worker's file may take hours longer than another's, and a death closes its sockets
 
 
+class ShareDone(Exception):
+    """Raised in a worker whose share of the work is done, where worker 0 goes on alone."""
+
+
 class Team:
     """A worker's place among the others. All must call the same methods in the same order.
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from jagline.cluster._team import Team
 from jagline.features._learnt import KeySampler
 from jagline.features._reader import RowReader
 from jagline.features._splits import content_of
@@ -71,29 +72,36 @@ class Carrying:
         self._reader, self._path = reader, path
         self.own, self.added, self.rows = KeySampler(reader), KeySampler(reader), 0
         self._waiting_after: float | None = None
+        self._held, self._latest = KeySampler(reader), -np.inf
+        self._keys = [_whole_row_keys(reader, self._held.add(rows)) for rows in read_kept(path)]
+        distinct = np.unique(np.concatenate([np.empty(0, np.uint64), *self._keys]))
+        self._index, self._is_given = KeyIndex(distinct), np.zeros(len(distinct) + 1, bool)
 
     @property
     def metadata(self) -> dict[str, Any]:
         """For the store of the rows."""
         return {"carried": self.rows, "waiting_after": self._waiting_after} if self._path else {}
 
-    def after(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        held = KeySampler(self._reader)
-        keys = [_whole_row_keys(self._reader, held.add(rows)) for rows in read_kept(self._path)]
-        if not keys:
-            yield from map(self.own.add, batches)
+    def watch(self, rows: pa.RecordBatch) -> None:
+        """Is given today's rows."""
+        self.own.add(rows)
+        if self._keys:
+            self._is_given[self._index.find(_whole_row_keys(self._reader, rows))] = True  # the last place is for -1
+            self._latest = np.fmax.reduce(_times(rows), initial=self._latest)
+
+    def rest(self, team: Team) -> Iterator[pa.RecordBatch]:
+        """The rows to add, once each worker has watched its share of today's."""
+        team.merged(self.own.sample)
+        if not self._keys:
             return
-        distinct = np.unique(np.concatenate(keys))
-        index, is_given, latest = KeyIndex(distinct), np.zeros(len(distinct) + 1, bool), -np.inf
-        for rows in batches:
-            is_given[index.find(_whole_row_keys(self._reader, rows))] = True  # the last place is for -1
-            latest = np.fmax.reduce(_times(rows), initial=latest)
-            yield self.own.add(rows)
+        held, keys, index = self._held, self._keys, self._index
+        given, latest = zip(*team.gathered((np.packbits(self._is_given), self._latest)), strict=True)
+        is_given = np.unpackbits(np.bitwise_or.reduce(given), count=len(self._is_given)).view(bool)
         theirs, own = held.keys(), self.own.keys()
         # Rows that are equal by chance are not the same rows, unless their times are precise.
         is_given &= len(np.unique(theirs.times)) > max(1, len(theirs.times) / 2) or theirs.share_in(own) > 0
         if theirs.times.any() and own.times.any() and np.median(own.times) >= theirs.times.min():
-            self._waiting_after = float(latest)
+            self._waiting_after = float(max(latest))
         for rows, own_keys in zip(read_kept(self._path), keys, strict=True):
             if len(rows := rows.filter(~is_given[index.find(own_keys)] & ~_is_after(rows, self._waiting_after))):
                 self.rows += len(rows)

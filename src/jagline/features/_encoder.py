@@ -161,25 +161,40 @@ class Encoder:
         fields = (each.fit(tallies.get(str(number)), rows, options) for number, each in enumerate(self.schema.fields))
         return replace(self, schema=replace(self.schema, fields=tuple(fields)))
 
-    def counted(self, rows: pa.RecordBatch, counter: IdCounter | None) -> pa.RecordBatch:
-        """Count the rows' ids. The rows come back without the ids' text, and with positions in place of keys."""
+    def counted(self, rows: pa.RecordBatch, counter: IdCounter) -> pa.RecordBatch:
+        """Count the rows' ids. The rows come back with nulls for the ids' text, and with positions in place of keys."""
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         for number, owner in enumerate(self.schema.owners):
-            if (text := columns.pop(text_column(number), None)) is not None and counter is not None:
-                keys = columns[str(number)]
+            if (text := columns.get(text_column(number))) is not None:
+                keys, columns[text_column(number)] = columns[str(number)], pa.nulls(len(rows))
                 columns[str(number)] = shaped_like(keys, counter.add(flat(keys).to_numpy(), owner, flat(text)))
+        return pa.record_batch(columns)
+
+    def id_columns(self, rows: pa.RecordBatch) -> dict[str, str | None]:
+        """The parsed columns in which `counted` puts positions, each with the column whose text it takes."""
+        names, numbers = set(rows.schema.names), range(len(self.schema.fields))
+        return {str(number): text_column(number) for number in numbers if text_column(number) in names}
+
+    def restored(
+        self, rows: pa.RecordBatch, keys: np.ndarray, text: Callable[[np.ndarray], pa.Array] | None = None
+    ) -> pa.RecordBatch:
+        """Undo `counted`, given the key of each position, and perhaps a function from positions to their text."""
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        for name, of_text in self.id_columns(rows).items():
+            positions = flat(cells := columns[name]).to_numpy()
+            columns[name] = shaped_like(cells, keys.take(positions, mode="clip"))
+            if text and of_text:
+                columns[of_text] = shaped_like(cells, text(positions))
         return pa.record_batch(columns)
 
     def fields_of(self, owners: np.ndarray) -> np.ndarray:
         """The int16 field numbers of what `counted` gave the counter as owners, which in a table are those numbers."""
         return owners.astype(np.int16)
 
-    def for_positions(self, counter: IdCounter | None) -> Self:
-        """The same encoder, for the rows that `counted` gave back."""
-        if counter is None:
-            return self
-        missing_rows = 2 * counter.fields(self.fields_of).clip(min=0).astype(np.int32)
-        return replace(self, rows_by_position=self.look_up(counter.keys(), missing_rows))
+    def for_positions(self, keys: np.ndarray, owners: np.ndarray) -> Self:
+        """The same encoder, for the rows that `counted` gave back, given the key and the owner of each position."""
+        missing_rows = 2 * self.fields_of(owners).clip(min=0).astype(np.int32)
+        return replace(self, rows_by_position=self.look_up(keys, missing_rows))
 
     def encode(self, rows: pa.RecordBatch, unknown: Counter[str]) -> pa.RecordBatch:
         """The store's columns for these parsed rows. Entries that are left out are counted in `unknown`."""

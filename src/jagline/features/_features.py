@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from jagline.features._encoder import Encoder, Layout
 from jagline.features._joins import cache_inputs, with_newer
 from jagline.features._options import FeatureOptions, listed_joins
-from jagline.features._packing import Packed, Tallies, count_and_pack, fit_and_pack, in_memory, pack, pack_held_out
+from jagline.features._packing import Packed, Tallies, fit_and_pack, in_memory, pack, pack_held_out
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
 from jagline.features._shifts import (
     RUNS_COMPARED,
@@ -349,7 +349,7 @@ class Features:
             return replace(kept, vocabulary=growth.vocabulary)
 
         described = partial(_metadata, metadata, settings)
-        packed = count_and_pack(source, earlier, settle, out, described, carried)
+        packed = pack(source, earlier, out, described, settle=settle, carried=carried)
         grown = self._of(packed, settings, scratch)
         grown._settings |= self._compared_with(packed, grown.new_rows[0])
         grown._settings["changes"] = changes | grown._settings["changes"]
@@ -396,7 +396,7 @@ class Features:
         return [self.fingerprint, self._lineage, self._settings, self._ids and checksum(self._ids)]
 
     def _pack(self, source: Source, out: Path, metadata: Mapping[str, Any], **how: Any) -> Store:
-        return pack(source, self._encoder, out, _metadata(metadata, self._settings, self._encoder), **how)
+        return pack(source, self._encoder, out, partial(_metadata, metadata, self._settings), **how).store
 
     def _pack_held_out(self, train: Store, out: Path, metadata: Mapping[str, Any]) -> Store:
         return pack_held_out(train, self._encoder, out, _metadata(metadata, self._settings, self._encoder))

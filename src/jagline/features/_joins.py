@@ -169,6 +169,15 @@ class Matches:
             self._example = next(filter(None, chunk.text(name).filter(rows < 0)[:100].to_pylist()), "")
         return rows
 
+    @property
+    def counts(self) -> list[Any]:
+        return [self._rows, self._unmatched, self._example]
+
+    def add(self, rows: int, unmatched: int, example: str) -> None:
+        """Add the `counts` of a later part of the input."""
+        self._rows, self._unmatched = self._rows + rows, self._unmatched + unmatched
+        self._example = self._example or example
+
     def report(self, source: Source) -> None:
         """Rows to score may all be new, as a request's one row may be. Rows to learn from may not."""
         table, column, rows, unmatched = self.join.table, self.join.column, self._rows, self._unmatched

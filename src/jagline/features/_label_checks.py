@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +27,10 @@ _TELLING = 0.1  # the share of the positive rows that one id of a list must acco
 
 
 class LabelCheck:
-    """Watches the first `rows` encoded rows go by, and keeps an even sample of them."""
+    """Watches the first `rows` encoded rows go by, and keeps an even sample of them. It starts after `seen` rows."""
 
-    def __init__(self, encoder: Encoder, rows: int) -> None:
-        self._encoder, self._rows, self._seen = encoder, rows, 0
+    def __init__(self, encoder: Encoder, rows: int, seen: int = 0) -> None:
+        self._encoder, self._rows, self._seen = encoder, rows, seen
         wanted = min(_MOST_ROWS, _MOST_CELLS // max(1, encoder.layout.indexed_fields))
         self._bound = np.uint64(int(min(1, wanted / rows) * (2**64 - 2048)))
         self._kept: list[pa.RecordBatch] = []
@@ -51,6 +52,19 @@ class LabelCheck:
                 self._parts[name] += [np.bincount(parts, term, _PARTS) for term in (own * outcome, own)]
         self._weight += float(weights.sum())
         self._seen += len(numbers)
+
+    @property
+    def state(self) -> list[Any]:
+        return [self.sample, self._lowest, self._highest, self._weight, dict(self._parts)]
+
+    def merge(self, state: list[Any]) -> None:
+        """Add the `state` of a check of the next rows."""
+        sample, lowest, highest, weight, parts = state
+        self._kept.append(sample)
+        self._lowest, self._highest = np.fmin(self._lowest, lowest), np.fmax(self._highest, highest)
+        self._weight += weight
+        for name, sums in parts.items():
+            self._parts[name] += sums
 
     @cached_property
     def sample(self) -> pa.RecordBatch:

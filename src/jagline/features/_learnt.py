@@ -39,19 +39,19 @@ class KeySampler:
     """Watches parsed rows go by."""
 
     def __init__(self, reader: RowReader) -> None:
-        self._reader, self._sample = reader, RowSample(2, _MOST_ROWS)
+        self._reader, self.sample = reader, RowSample(2, _MOST_ROWS)
 
     def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if "label" in rows.schema.names:
             labels = np.nan_to_num(label_matrix(rows), nan=-1)
             times = np.nan_to_num(rows["time"].to_numpy()) if "time" in rows.schema.names else np.zeros(len(rows))
             values = np.stack([labels @ 3.0 ** np.arange(labels.shape[1]), times], axis=1)
-            self._sample.add(values, hash_integers(content_of(self._reader.inputs_of(rows)), _SEED))
+            self.sample.add(values, hash_integers(content_of(self._reader.inputs_of(rows)), _SEED))
         return rows
 
     def keys(self) -> "RowKeys":
-        labels, times = self._sample.values()
-        return RowKeys(self._sample.keys(), labels, times, self._sample.bound)
+        labels, times = self.sample.values()
+        return RowKeys(self.sample.keys(), labels, times, self.sample.bound)
 
 
 @dataclass(frozen=True)

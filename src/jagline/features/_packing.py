@@ -1,28 +1,41 @@
-"""Raw rows to a store: with an encoder that is given, or with one that is fitted in the same pass."""
+"""Raw rows to a store: with an encoder that is given, or with one that is fitted on them.
+
+Every worker runs these steps on its own consecutive share of the rows, and one worker is a team like any other:
+
+1. parse the rows into segments on disk;
+2. pick those of the wanted side, and add the rows that an earlier run carries over;
+3. to fit an encoder, tally the rows and add up the counts of their ids;
+4. encode each segment as a shard, which worker 0 then lists in the manifest.
+
+The segments, the rows' numbers and the order of every sum depend on the input alone, and so the store does too.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jagline.features._carrying import HELD_OUT_ROWS, Carrying, keeping, kept_in, read_kept
+from jagline.cluster._team import ShareDone, Team, with_state
+from jagline.features._carrying import HELD_OUT_ROWS, Carrying, keeping, read_kept
 from jagline.features._encoder import Encoder
 from jagline.features._label_checks import LabelCheck
 from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
 from jagline.features._options import FeatureOptions, split_names
+from jagline.features._parts import Segment, filtered, parsed_segments, segments_in, write_segments
 from jagline.features._reader import text_column
 from jagline.features._schema import infer_schema
 from jagline.features._sparse import SPARSE_FORMATS, format_of, sparse_encoder
 from jagline.features._spelling import flat
-from jagline.features._splits import CopiesFound, Picker, sample_keys
-from jagline.features._vocabulary import IdCounter, Spool
+from jagline.features._splits import CopiesFound, Part, Picker, sample_keys
+from jagline.features._vocabulary import IdTotals, Spool, explaining_full_cache, write_ids
 from jagline.features.kinds import Category, HoldsCodes, IdField
 from jagline.formats._arrow import MAX_BATCH_ROWS
 from jagline.formats._chunk import column_key
@@ -31,63 +44,23 @@ from jagline.formats._raw_input import Source
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
 from jagline.remote._cache import temporary_folder
-from jagline.store._store import Store
+from jagline.store._shared_writing import join_shards, write_shard
+from jagline.store._store import Store, start_upload
 from jagline.store._write import write
 from jagline.util._errors import JaglineError
-from jagline.util._files import link_or_copy
+from jagline.util._files import explaining_os_errors, link_or_copy
 from jagline.util._messages import say
 
-_Result = TypeVar("_Result")
 _ROWS_COMPARED, _IDS_COMPARED, _MOST_DIGITS = 100, 8, 20
 
 
-class Tallies:
-    """All that fitting gathers from the training rows. Those of separate files merge into that of them all.
+class Tallies(NamedTuple):
+    """All that fitting gathers from the training rows. Worker 0 alone has the `ids`, and only if they get rows."""
 
-    Args:
-        ids: None where ids are hashed into buckets: then they are not counted, and keep their keys.
-        first_row: The number of the first of these rows among all the training rows.
-    """
-
-    def __init__(self, encoder: Encoder, ids: IdCounter | None, first_row: int = 0) -> None:
-        self._encoder, self._columns, self._first_row = encoder, encoder.tallies(), first_row
-        self.labels = [label.tally() for label in encoder.schema.target.labels]
-        self.ids, self.rows = ids, 0
-
-    def add(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        """Returns the parsed rows as `Encoder.counted` does."""
-        keys = sample_keys(self._first_row + self.rows, len(rows))
-        self.rows += len(rows)
-        for name, tally in self._columns.items():
-            tally.add(flat(rows[name]).to_numpy(), keys)
-        self._add_labels([rows], held_out=False)
-        return self._encoder.counted(rows, self.ids)
-
-    def add_held_out(self, batches: Iterable[pa.RecordBatch]) -> None:
-        """Their labels weigh nothing, but a class that only they have gets an output, for when they are learnt."""
-        self._add_labels(batches, held_out=True)
-
-    def _add_labels(self, batches: Iterable[pa.RecordBatch], *, held_out: bool) -> None:
-        for rows in batches if any(self.labels) else ():
-            weights = rows["weight"].to_numpy() if "weight" in rows.schema.names else np.ones(len(rows))
-            for tally, cells in zip(self.labels, self._encoder.schema.target.cells(rows), strict=True):
-                if tally is not None:
-                    tally.add(cells, weights * (not held_out))
-
-    def merge(self, other: Self) -> None:
-        self.rows += other.rows
-        for name, tally in self._columns.items():
-            tally.merge(other._columns[name])
-        for own, theirs in zip(self.labels, other.labels, strict=True):
-            if own is not None:
-                own.merge(theirs)
-        if self.ids is not None and other.ids is not None:
-            self.ids.merge(other.ids)
-
-    def encoder(self, options: FeatureOptions) -> Encoder:
-        fitted = self._encoder.fitted(self._columns, self.rows, options)
-        fitted = replace(fitted, schema=replace(fitted.schema, target=fitted.schema.target.fitted(self.labels)))
-        return fitted if self.ids is None else replace(fitted, vocabulary=self.ids.vocabulary(options.min_count))
+    columns: Mapping[str, Any]
+    labels: list[Any]
+    rows: int
+    ids: IdTotals | None
 
 
 class Packed(NamedTuple):
@@ -114,17 +87,21 @@ def unfitted_encoder(source: Source, options: FeatureOptions, codes: Iterable[st
 def fit_and_pack(source: Source, options: FeatureOptions, out: Path, ids: Path, metadata: Metadata) -> Packed:
     """Fit an encoder, and write the store `out` and the file of ids."""
 
-    def settle(tallies: Tallies) -> Encoder:
-        encoder = tallies.encoder(options)
-        if tallies.ids is not None:
-            examples = {each.name: each.examples for each in encoder.schema.fields if isinstance(each, IdField)}
-            tallies.ids.write(ids, encoder.vocabulary, encoder.fields_of, examples)
-        return encoder
+    def settle(encoder: Encoder, tallies: Tallies) -> Encoder:
+        fitted = encoder.fitted(tallies.columns, tallies.rows, options)
+        fitted = replace(fitted, schema=replace(fitted.schema, target=fitted.schema.target.fitted(tallies.labels)))
+        if tallies.ids is None:
+            return fitted
+        vocabulary = tallies.ids.vocabulary(options.min_count)
+        examples = {each.name: each.examples for each in fitted.schema.fields if isinstance(each, IdField)}
+        write_ids(ids, tallies.ids.batches(vocabulary, fitted.fields_of), examples=examples)
+        return replace(fitted, vocabulary=vocabulary)
 
     codes: list[str] = []
     while True:
         try:
-            return count_and_pack(source, unfitted_encoder(source, options, codes), settle, out, metadata)
+            encoder = unfitted_encoder(source, options, codes)
+            return pack(source, encoder, out, metadata, settle=partial(settle, encoder))
         except HoldsCodes as error:
             if error.column in codes or column_key(error.column) in map(column_key, split_names(options.numeric)):
                 raise
@@ -132,89 +109,264 @@ def fit_and_pack(source: Source, options: FeatureOptions, out: Path, ids: Path, 
             codes.append(error.column)
 
 
-def count_and_pack(
-    source: Source,
-    encoder: Encoder,
-    settle: Callable[[Tallies], Encoder],
-    out: Path,
-    metadata: Metadata,
-    carried: Path | None = None,
-) -> Packed:
-    """Parse the rows once, and keep them on disk while they are tallied. `settle` then gives the encoder for them.
-
-    `carried` is a file of an earlier run's held-out rows, which follow the source's. The rows that the source's own
-    `part` holds out for validation are kept beside the store's, so that `pack_held_out` need not parse the files again.
-    """
-
-    def attempt(picker: Picker | None) -> Packed:
-        carrying = Carrying(encoder.reader, carried)
-        with Spool() as parsed, Spool() as texts, temporary_folder() as scratch:
-            tallies = Tallies(encoder, None if encoder.hash_buckets else IdCounter(texts))
-            with (
-                keeping(held_out := scratch / HELD_OUT_ROWS) as keep,
-                closing(prefetched(carrying.after(encoder.reader.read(source, picker, keep)), 1)) as batches,
-            ):
-                for rows in batches:
-                    parsed.record(tallies.add(rows))
-            tallies.add_held_out(read_kept(held_out))
-            settled = settle(tallies)
-            check, by_position = LabelCheck(settled, tallies.rows - carrying.rows), settled.for_positions(tallies.ids)
-            del tallies  # whose counts may take gigabytes
-            described = {**metadata(settled), **_division(picker), **carrying.metadata}
-            store = _write(parsed.replay(), by_position, out, described, check.add)
-            if held_out.exists():
-                link_or_copy(held_out, out / HELD_OUT_ROWS)
-        save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
-        for warning in check.warnings():
-            say(f"warning: {warning}")
-        return Packed(settled, store, check)
-
-    return _with_copies_together(source, encoder, attempt)
-
-
 def pack(
     source: Source,
     encoder: Encoder,
     out: Path,
-    metadata: Mapping[str, Any],
+    metadata: Metadata,
     *,
+    settle: Callable[[Tallies], Encoder] | None = None,
     copies: bool = True,
     carried: Path | None = None,
     keep: bool = False,
-) -> Store:
-    """Write a store with an encoder that is given.
+) -> Packed:
+    """Write the store `out`. In all of the source's workers but the first, this ends by raising `ShareDone`.
 
     Args:
+        settle: Gives the encoder for the rows from their tallies. Without it, `encoder` is used as it is.
         copies: Without it, rows are held out by their numbers even if many are copies of others.
-        carried: As `count_and_pack` takes it.
-        keep: Keep the parsed rows beside the store's, for a later run to carry.
+        carried: A file of an earlier run's held-out rows, which follow the source's.
+        keep: Keep the parsed validation rows beside the store's, for `pack_held_out` and for a later run to carry.
+            With `settle` they always are.
     """
-
-    def attempt(picker: Picker | None) -> Store:
-        carrying, kept = Carrying(encoder.reader, carried), out.with_name(HELD_OUT_ROWS)
-        parsed = carrying.after(_parsed(source, encoder, picker))
-        batches = prefetched(kept_in(kept, parsed) if keep else parsed, 1)
+    team, keep = source._team or Team(), keep or settle is not None
+    _make_shared_folder(out, team, is_needed=source._upload is None)
+    _picker(source, encoder, [], Team(), copies=False)  # wrong options are refused before the rows are read
+    with parsed_segments(source, encoder, team) as segments, temporary_folder() as scratch:
+        divide = partial(_divide, source, encoder, segments, team, scratch, carried)
         try:
-            store = _write(batches, encoder, out, {**metadata, **_division(picker)})
-        finally:
-            with suppress(ValueError):  # after an interrupt, the encoding thread may still wait for a stalled source
-                batches.close()
-        if keep:
-            kept.rename(out / HELD_OUT_ROWS)
-        if source.labelled:
-            save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
-        return store
+            picker, carrying = divide(copies=None if copies else False)
+        except CopiesFound:
+            if source.part["side"] == "train":
+                say(f"many rows of {source.name} are copies of others, so each is held out together with its copies")
+            picker, carrying = divide(copies=True)
+        if keep and picker:
+            _keep_held_out(out, encoder, segments, team, Segment.KEPT if picker.side == "valid" else Segment.HELD_OUT)
+        write_segments(scratch, encoder, ((rows, np.ones(len(rows), bool)) for rows in carrying.rest(team)))
+        for segment in segments_in(scratch) if team.rank == team.size - 1 else ():
+            segment.sides = np.full(sum(len(rows) for rows, _ in segment.batches()), Segment.KEPT, np.uint8)
+            segments.append(segment)
+        if settle is not None:
+            with Spool() as spool:
+                encoder = settle(_tallies(encoder, segments, team, spool))
+            encoder = replace(encoder, vocabulary=team.broadcast(encoder.vocabulary))
+        elif not (encoder.hash_buckets or team.rank):
+            for segment, rows in islice(((each, rows) for each in segments for rows in each.on_side(Segment.KEPT)), 1):
+                _warn_of_lost_zeros(_whole(encoder, segment)(rows[:_ROWS_COMPARED]), encoder, source)
+        own_rows = sum(team.gathered(sum(segment.kept for segment in segments))) - carrying.rows
+        shards = team.collected(_write_shards(source, encoder, segments, team, out, own_rows if settle else 0))
+        if not team.rank:
+            check, counts = LabelCheck(encoder, own_rows), _Counts(encoder)
+            for _, more, state in chain(*shards):
+                counts.merge(*more)
+                if state:
+                    check.merge(state)
+            described = {**metadata(encoder), **_division(picker), **(carrying.metadata if settle else {})}
+            url, written = source._upload and source._upload.url, [each[0] for each in chain(*shards)]
+            store = join_shards(out, url, written, described | counts.metadata)
+        team.gathered(None)  # no worker removes the parts while another needs them
+    if team.rank:
+        raise ShareDone
+    if source.labelled:
+        save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
+    for warning in check.warnings() if settle else ():
+        say(f"warning: {warning}")
+    return Packed(encoder, store, check)
 
-    if copies:
-        return _with_copies_together(source, encoder, attempt)
-    return attempt(encoder.reader.picker(source, copies=False))
+
+def _make_shared_folder(out: Path, team: Team, *, is_needed: bool) -> None:
+    with team.agreeing(), explaining_os_errors(f"write {out}"):
+        if not team.rank:
+            out.mkdir(parents=True, exist_ok=True)
+    with team.agreeing():
+        if is_needed and not out.is_dir():
+            raise JaglineError(
+                f"worker {team.rank} does not see the folder in which worker 0 writes the store; give --out a folder "
+                "that all the machines share, or a URL"
+            )
+
+
+def _picker(source: Source, encoder: Encoder, segments: Sequence[Segment], team: Team, *, copies: Any) -> Picker | None:
+    if source.part is None:
+        return None
+    schema = encoder.schema
+
+    def times() -> Iterator[pa.RecordBatch]:
+        names = ["time", "group"] if schema.target.whole_groups else ["time"]
+        return (filtered(rows.select(names), usable) for each in segments for rows, usable in each.batches())
+
+    how = {"copies": copies, "whole_groups": schema.target.whole_groups, "team": team}
+    picker = Picker(Part(**source.part), schema.time, times, **how)
+    picker.follow(rows for each in segments for rows, _ in each.batches())
+    return picker
+
+
+def _divide(
+    source: Source,
+    encoder: Encoder,
+    segments: Sequence[Segment],
+    team: Team,
+    scratch: Path,
+    carried: Path | None,
+    *,
+    copies: bool | None,
+) -> tuple[Picker | None, Carrying]:
+    """Set the segments' `sides` and `counts`. Whether the rows have copies is known only at their end."""
+    picker, carrying = _picker(source, encoder, segments, team, copies=copies), Carrying(encoder.reader, carried)
+    found = 0
+    for number, segment in enumerate(segments):
+        keys, places = segment.by_position("key"), segment.ids["place"].to_numpy()
+        counts, sides = segment.ids["count"].to_numpy().copy(), []
+        for rows, usable in segment.batches():
+            with_keys, kept, held_out = encoder.restored(rows, keys), usable, np.zeros_like(usable)
+            if picker is not None:
+                picked = picker.sides(with_keys, encoder.reader.inputs_of(with_keys))
+                kept, held_out = usable & picked[picker.side], usable & picked["valid"]
+            carrying.watch(filtered(with_keys, kept))
+            for name in () if kept.all() else encoder.id_columns(rows):
+                np.subtract.at(counts, places[flat(rows[name].filter(~kept)).to_numpy()], 1)
+            sides.append(np.where(kept, Segment.KEPT, held_out * Segment.HELD_OUT).astype(np.uint8))
+            found += int(usable.sum())
+        segment.sides = _on_disk(np.concatenate(sides), scratch / f"sides-{number}-{copies}")
+        segment.counts = _on_disk(counts, scratch / f"counts-{number}-{copies}")
+    if picker is not None:
+        picker.finish(found, sum(segment.kept for segment in segments))
+    return picker, carrying
+
+
+def _on_disk(array: np.ndarray, path: Path) -> np.ndarray:
+    """So that memory does not grow with the rows."""
+    with explaining_full_cache():
+        path.write_bytes(array.data)
+        with pa.memory_map(str(path)) as file:
+            return np.frombuffer(file.read_buffer(), array.dtype)
+
+
+def _whole(encoder: Encoder, segment: Segment) -> Callable[[pa.RecordBatch], pa.RecordBatch]:
+    """A function that gives a segment's rows their keys and their text again."""
+    places, text = segment.ids["place"].to_numpy(), segment.ids["id"]
+    return partial(
+        encoder.restored, keys=segment.by_position("key"), text=lambda at: text.take(places[at]).cast(pa.string())
+    )
+
+
+def _keep_held_out(out: Path, encoder: Encoder, segments: Sequence[Segment], team: Team, side: int) -> None:
+    """Each worker writes a file of its rows on that `side`, and worker 0 puts the others' after its own."""
+    files = [out / (f"{rank}-{HELD_OUT_ROWS}" if rank else HELD_OUT_ROWS) for rank in range(team.size)]
+    with keeping(files[team.rank]) as keep:
+        for segment in segments:
+            for rows in map(_whole(encoder, segment), segment.on_side(side)):
+                keep(rows)
+        if not team.rank:
+            team.gathered(None)
+            for file in files[1:]:
+                for rows in read_kept(file):
+                    keep(rows)
+                file.unlink(missing_ok=True)
+    if team.rank:
+        team.gathered(None)
+
+
+def _tallies(encoder: Encoder, segments: Sequence[Segment], team: Team, spool: Spool) -> Tallies:
+    columns, target, by_segment = encoder.tallies(), encoder.schema.target, []
+    sizes = team.gathered(sum(segment.kept for segment in segments))
+    seen = sum(sizes[: team.rank])
+    for segment in segments:
+        labels = [label.tally() for label in target.labels]
+        # Held-out labels weigh nothing, but a class that only they have gets an output, for when they are learnt.
+        for side in (Segment.KEPT, Segment.HELD_OUT) if any(labels) else (Segment.KEPT,):
+            for rows in segment.on_side(side):
+                if side == Segment.KEPT:
+                    keys, seen = sample_keys(seen, len(rows)), seen + len(rows)
+                    for name, tally in columns.items():
+                        tally.add(flat(rows[name]).to_numpy(), keys)
+                weights = rows["weight"].to_numpy() if "weight" in rows.schema.names else np.ones(len(rows))
+                for tally, cells in zip(labels, target.cells(rows), strict=True):
+                    if tally is not None:
+                        tally.add(cells, weights * (side == Segment.KEPT))
+        by_segment.append([tally and vars(tally) for tally in labels])
+    labels = [label.tally() for label in target.labels]
+    for states in chain(*team.gathered(by_segment)):  # sums of floats, whose order must not depend on the workers
+        for tally, state in zip(labels, states, strict=True):
+            if tally is not None:
+                tally.merge(with_state(tally, state))
+    lists = [each.ids.select(["key", "owner", "id"]).append_column("count", pa.array(each.counts)) for each in segments]
+    ids = None if encoder.hash_buckets else IdTotals(spool, lists, team)
+    return Tallies(
+        {name: team.merged(each) for name, each in columns.items()}, labels, sum(sizes), None if team.rank else ids
+    )
+
+
+def _write_shards(
+    source: Source, encoder: Encoder, segments: Sequence[Segment], team: Team, out: Path, checked_rows: int
+) -> list[tuple[Any, Any, Any]]:
+    """For each of this worker's shards: its description, its counts, and if rows are checked, the check's state."""
+    segments, shards = [segment for segment in segments if segment.kept], []
+    with team.agreeing():
+        if source._upload and not team.rank:
+            start_upload(source._upload.url, set(), overwrite=source._upload.overwrite)
+    first_shard, seen = team.before(len(segments)), team.before(sum(segment.kept for segment in segments))
+    with team.agreeing():
+        for number, segment in enumerate(segments, first_shard):
+            counts, check = _Counts(encoder), LabelCheck(encoder, checked_rows, seen) if checked_rows else None
+            by_position = encoder.for_positions(segment.by_position("key"), segment.by_position("owner"))
+            with closing(counts.encoded(segment.on_side(Segment.KEPT), by_position, check)) as batches:
+                written = write_shard(source._upload.url if source._upload else out, number, batches)
+            shards.append((written, counts.state, check and check.state))
+            seen += segment.kept
+    return shards
+
+
+class _Counts:
+    """What a store's metadata says of its rows."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._left_out, self._rows = encoder, Counter[str](), Counter(rows=0, clicks=0)
+        self._unknown = np.zeros((2, len(encoder.schema.fields)), np.int64)
+
+    def encoded(
+        self, parsed: Iterable[pa.RecordBatch], encoder: Encoder, check: LabelCheck | None = None
+    ) -> Generator[pa.RecordBatch, None, None]:
+        def encode(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
+            return (batch := encoder.encode(rows, self._left_out)), encoder.count_unknown(batch)
+
+        target = encoder.schema.target
+        with closing(prefetched(map(encode, parsed), 1)) as ahead:
+            for batch, unknown in ahead:
+                has_clicks = "label" in batch.schema.names and target.width == 1 and target.is_binary
+                self.merge(
+                    {"rows": len(batch), "clicks": has_clicks and (pc.sum(batch["label"]).as_py() or 0)}, unknown, {}
+                )
+                if check is not None:
+                    check.add(batch)
+                yield batch
+
+    @property
+    def state(self) -> list[Any]:
+        return [self._rows, self._unknown, self._left_out]
+
+    def merge(self, rows: Mapping[str, Any], unknown: np.ndarray, left_out: Mapping[str, int]) -> None:
+        self._rows.update(rows)
+        self._unknown += unknown
+        self._left_out.update(left_out)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        by_field = dict(zip(self._encoder.schema.field_names, self._unknown[0].tolist(), strict=True))
+        shares = self._encoder.unknown_shares(self._unknown, self._rows["rows"])
+        return {"counts": dict(self._rows), "unknown": by_field | +self._left_out, "unknown_shares": shares}
 
 
 def pack_held_out(train: Store, encoder: Encoder, out: Path, metadata: Mapping[str, Any]) -> Store:
-    """What `pack` would write for the validation side, from the rows that `count_and_pack` kept beside `train`."""
-    sampler, division = KeySampler(encoder.reader), train.metadata.keys() & {"valid_from"}
-    parsed = map(sampler.add, read_kept(train.path / HELD_OUT_ROWS))
-    store = _write(parsed, encoder, out, {**metadata, **{name: train.metadata[name] for name in division}})
+    """What `pack` would write for the validation side, from the rows that it kept beside `train`."""
+    sampler, counts = KeySampler(encoder.reader), _Counts(encoder)
+    described = {**metadata, **{name: train.metadata[name] for name in train.metadata.keys() & {"valid_from"}}}
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        yield from counts.encoded(map(sampler.add, read_kept(train.path / HELD_OUT_ROWS)), encoder)
+        described.update(counts.metadata)
+
+    store = write(out, batches(), metadata=described, overwrite=True)
     link_or_copy(train.path / HELD_OUT_ROWS, out / HELD_OUT_ROWS)
     save_keys(out / ROW_KEYS, [sampler.keys(), KeySampler(encoder.reader).keys()])
     return store
@@ -222,7 +374,7 @@ def pack_held_out(train: Store, encoder: Encoder, out: Path, metadata: Mapping[s
 
 def in_memory(source: Source, encoder: Encoder) -> MemoryStore:
     sampler = KeySampler(encoder.reader)
-    parsed = map(sampler.add, _parsed(source, encoder, encoder.reader.picker(source, copies=False)))
+    parsed = map(sampler.add, _parsed(source, encoder, encoder.reader.picker(source)))
     is_long = source.rows is not None and len(source.rows) > MAX_BATCH_ROWS  # a request has no time for a thread
     store = MemoryStore([encoder.encode(rows, Counter()) for rows in (prefetched(parsed, 1) if is_long else parsed)])
     store.metadata.update(EncodedRows(next(store.batches()), encoder).metadata)
@@ -240,17 +392,6 @@ class EncodedRows(MemoryStore):
     @cached_property
     def metadata(self) -> dict[str, Any]:
         return {"unknown_shares": self._encoder.unknown_shares(self._encoder.count_unknown(self._rows), len(self))}
-
-
-def _with_copies_together(source: Source, encoder: Encoder, attempt: Callable[[Picker | None], _Result]) -> _Result:
-    """Whether the rows have copies is known only at their end, so the rare log that has is read a second time."""
-    try:
-        return attempt(encoder.reader.picker(source, copies=None))
-    except CopiesFound:
-        source.bad_rows.count, source.bad_rows.examples = 0, []
-    if source.part["side"] == "train":
-        say(f"many rows of {source.name} are copies of others, so each is held out together with its copies")
-    return attempt(encoder.reader.picker(source, copies=True))
 
 
 def _parsed(source: Source, encoder: Encoder, picker: Picker | None) -> Iterator[pa.RecordBatch]:
@@ -282,33 +423,3 @@ def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) 
 
 def _division(picker: Picker | None) -> dict[str, Any]:
     return {} if picker is None or picker.valid_from is None else {"valid_from": picker.valid_from}
-
-
-def _write(
-    parsed: Iterable[pa.RecordBatch],
-    encoder: Encoder,
-    out: Path,
-    given: Mapping[str, Any],
-    watch: Callable[[pa.RecordBatch], None] = lambda batch: None,
-) -> Store:
-    metadata = dict(given)
-
-    def encoded(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
-        return (batch := encoder.encode(rows, left_out)), encoder.count_unknown(batch)
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        unknown = np.zeros((2, len(encoder.schema.fields)), np.int64)
-        counts = metadata["counts"] = {"rows": 0, "clicks": 0}
-        for batch, more in ahead:
-            unknown += more
-            counts["rows"] += len(batch)
-            if "label" in batch.schema.names and encoder.schema.target.width == 1 and encoder.schema.target.is_binary:
-                counts["clicks"] += pc.sum(batch["label"]).as_py() or 0
-            watch(batch)
-            yield batch
-        metadata["unknown"] = dict(zip(encoder.schema.field_names, unknown[0].tolist(), strict=True)) | +left_out
-        metadata["unknown_shares"] = encoder.unknown_shares(unknown, counts["rows"])
-
-    left_out: Counter[str] = Counter()
-    with closing(prefetched(map(encoded, parsed), 1)) as ahead:  # its thread must end before `parsed` is closed
-        return write(out, batches(), metadata=metadata, overwrite=True)

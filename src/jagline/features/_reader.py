@@ -5,7 +5,7 @@ The columns `PASSED_ON` go to the store as they are, and `label` as the target e
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -51,35 +51,29 @@ class RowReader:
         others = [*self._labels, *schema.ignored, schema.group, schema.weight, *times, *schema.joined]
         self._known = {column_key(name) for name in (*self._names, *others, *ROW_ID.names, *INDEX.names) if name}
 
-    def picker(self, source: Source, *, copies: bool | None) -> Picker | None:
-        """What picks the source's `part` of the rows, if it has one."""
+    def picker(self, source: Source) -> Picker | None:
+        """What picks the source's `part` of the rows, if it has one, whether or not they have copies."""
         if source.part is None:
             return None
         return Picker(
             Part(**source.part),
             self.schema.time,
             lambda: self.times(source._again()),
-            copies=copies,
+            copies=False,
             whole_groups=self.schema.target.whole_groups,
         )
 
-    def read(
-        self, source: Source, picker: Picker | None = None, set_aside: Callable[[pa.RecordBatch], None] | None = None
-    ) -> Iterator[pa.RecordBatch]:
-        """`set_aside` is given the picker's validation rows."""
+    def read(self, source: Source, picker: Picker | None = None) -> Iterator[pa.RecordBatch]:
         found = kept = 0
         for chunk, columns in self.parsed(source):
             usable, rows = chunk.usable, pa.record_batch(columns)
             found += int(usable.sum())
             if picker is not None:
-                sides = picker.sides(rows, self.inputs_of(rows))
-                if set_aside is not None:
-                    set_aside(rows.filter(usable & sides["valid"]))
-                usable = usable & sides[picker.side]
+                usable = usable & picker.pick(rows, self.inputs_of(rows))
             if count := int(usable.sum()):
                 kept += count
                 yield rows if count == len(chunk) else rows.filter(usable)
-        if not found:
+        if not found and source._matches is None:  # one part may well be empty
             raise no_rows(source, source.bad_rows)
         if picker is not None:
             picker.finish(found, kept)
@@ -129,7 +123,10 @@ class RowReader:
                     columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
                 yield chunk, columns
         for each in matches:
-            each.report(source)
+            if source._matches is None:
+                each.report(source)
+            else:
+                source._matches.append(each.counts)
 
     def _first_has_id(self, source: Source) -> bool:
         source.bad_rows.skip = True  # the part that has a bad row reports it

@@ -111,7 +111,7 @@ class RowSample:
             self._lower(self.bound >> np.uint64(1))
 
     def merge(self, other: Self) -> None:
-        self._lower(min(self.bound, other.bound))
+        self._lower(np.uint64(min(self.bound, other.bound)))
         self.add(other.values().T, other.keys())
 
     def wanted(self, row_keys: np.ndarray) -> np.ndarray:

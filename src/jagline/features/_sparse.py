@@ -250,11 +250,12 @@ class SparseEncoder(Encoder):
             self, schema=schema, lookup_numbers=numbers, lookup_fields=np.arange(len(numbers), dtype=np.int16)
         )
 
-    def counted(self, rows: pa.RecordBatch, counter: IdCounter | None) -> pa.RecordBatch:
-        if counter is None:
-            return rows
+    def counted(self, rows: pa.RecordBatch, counter: IdCounter) -> pa.RecordBatch:
         positions = counter.add(flat(rows["keys"]).to_numpy(), self._owners(rows), flat(rows["ids"]))
         return rows.set_column(rows.schema.get_field_index("keys"), "keys", shaped_like(rows["keys"], positions))
+
+    def id_columns(self, rows: pa.RecordBatch) -> dict[str, str | None]:
+        return {"keys": None}
 
     def fields_of(self, owners: np.ndarray) -> np.ndarray:
         """-1 for a libffm field that training did not have. A feed's last field has the ids that its index lacks."""

@@ -294,7 +294,7 @@ def flat(column: pa.Array) -> pa.Array:
     return column.flatten() if pa.types.is_nested(column.type) else column
 
 
-def shaped_like(column: pa.Array, values: np.ndarray) -> Any:
+def shaped_like(column: pa.Array, values: np.ndarray | pa.Array) -> Any:
     """Other values in the place of `flat(column)`."""
     return as_lists(values, column.value_lengths().to_numpy()) if pa.types.is_list(column.type) else values
 

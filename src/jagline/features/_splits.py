@@ -5,11 +5,13 @@ In ranking a group goes whole to one side: by its latest row's time, so that tra
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from jagline.cluster._team import Team, with_state
 from jagline.features._samples import RowSample
 from jagline.features._timestamps import TimeColumn, shown_moment
 from jagline.formats._keys import hash_integers
@@ -24,7 +26,7 @@ _LEAST_COPIED = 0.05  # the share of the rows that must have a copy, for it to m
 
 
 class CopiesFound(Exception):
-    """The rows were drawn one by one, but many are copies. They must be read again, and drawn with `copies`."""
+    """The rows were drawn one by one, but many are copies. They must be drawn again, with `copies`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class Picker:
         times: Gives the `time` of all the rows, and with `whole_groups` their `group`. It is called only if needed.
         copies: Whether rows that are drawn at random go by their content, so that copies stay on one side. With None
             they go by their number, and `finish` raises `CopiesFound` if they should not have.
+        team: Its workers have consecutive shares of the rows, and `times` gives this one's. Each calls `follow` first.
     """
 
     def __init__(
@@ -54,9 +57,11 @@ class Picker:
         *,
         copies: bool | None,
         whole_groups: bool = False,
+        team: Team | None = None,
     ) -> None:
+        self._team = team = team or Team()
         self._whole_groups, self._first_groups = whole_groups, list[int]()
-        self._group_ends = _GroupEnds(times()) if whole_groups and time else None
+        self._group_ends = _GroupEnds(times(), team) if whole_groups and time else None
         self._part, self._seen, self._copies = part, 0, copies
         self._contents: RowSample | None = None
         self._test_from, self._moved = np.inf, 0
@@ -72,8 +77,21 @@ class Picker:
             if self.valid_from >= self._test_from:
                 raise JaglineError(f"--valid-from {part.valid_from} must be before --test-from {part.test_from}")
         elif part.share and part.side != "test":
-            each = self._group_ends.of_all_rows() if self._group_ends else (rows["time"].to_numpy() for rows in times())
-            self.valid_from = _start_of_latest(each, part.share, self._test_from)
+            if self._group_ends:  # which has all the workers' rows
+                self.valid_from = _start_of_latest(self._group_ends.of_all_rows, part.share, self._test_from, Team())
+            else:
+                own = lambda: (rows["time"].to_numpy() for rows in times())  # noqa: E731
+                self.valid_from = _start_of_latest(own, part.share, self._test_from, team)
+
+    def follow(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Go on from the earlier workers' rows. `batches` are all of this worker's."""
+        count = 0
+        for rows in batches:
+            count += len(rows)
+            if self._whole_groups:
+                self._note_first(rows["group"].to_numpy())
+        self._seen = self._team.before(count)
+        self._first_groups = list(dict.fromkeys(chain(*self._team.gathered(self._first_groups))))[:2]
 
     def pick(self, rows: pa.RecordBatch, inputs: Sequence[pa.Array]) -> np.ndarray:
         """A mask over the next rows, of which a model sees the columns `inputs`."""
@@ -104,9 +122,16 @@ class Picker:
         return self._contents is not None and _are_copied(self._contents)
 
     def finish(self, rows: int, kept: int) -> None:
-        """Call after the last row."""
-        part = self._part
-        if self.found_copies:
+        """Call after the last row, with the numbers of this worker's usable rows and of those that were picked."""
+        part, team = self._part, self._team
+        rows, kept, self._moved = np.sum(team.gathered([rows, kept, self._moved]), axis=0).tolist()
+        for state in filter(None, team.collected(self._contents and vars(self._contents))[1:]):
+            other = with_state(RowSample(0, 0), state)
+            if self._contents is None:
+                self._contents = other
+            else:
+                self._contents.merge(other)
+        if team.broadcast(not team.rank and self.found_copies):
             raise CopiesFound
         if self._moved and part.side == "train":
             first = part.valid_from or part.test_from
@@ -153,24 +178,30 @@ class Picker:
 
     def _draws_of_groups(self, groups: np.ndarray) -> np.ndarray:
         """The first group trains and the second validates, so that few groups leave neither side empty."""
-        draws, first = hash_integers(groups, _SEED), self._first_groups
-        while len(first) < 2 and len(others := groups[~np.isin(groups, first)]):
-            first.append(int(others[0]))
-        for group, draw in zip(first, (2**64 - 1, 0), strict=False):
+        draws = hash_integers(groups, _SEED)
+        for group, draw in zip(self._note_first(groups), (2**64 - 1, 0), strict=False):
             draws[groups == group] = draw
         return draws
+
+    def _note_first(self, groups: np.ndarray) -> list[int]:
+        first = self._first_groups
+        while len(first) < 2 and len(others := groups[~np.isin(groups, first)]):
+            first.append(int(others[0]))
+        return first
 
 
 class _GroupEnds:
     """The time of each group's latest row."""
 
-    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
+    def __init__(self, batches: Iterable[pa.RecordBatch], team: Team) -> None:
         parts = [(np.zeros(1, np.int64), np.full(1, np.nan), np.zeros(1, np.int64))]  # so that a search finds something
         parts += [
             _by_group(rows["group"].to_numpy(), rows["time"].to_numpy(), np.ones(len(rows), int))
             for rows in batches
             if len(rows)
         ]
+        if team.size > 1:
+            parts = team.gathered(_by_group(*map(np.concatenate, zip(*parts, strict=True))))
         self._groups, self._ends, self._sizes = _by_group(*map(np.concatenate, zip(*parts, strict=True)))
 
     def of(self, groups: np.ndarray) -> np.ndarray:
@@ -237,14 +268,16 @@ def _are_copied(sample: RowSample) -> bool:
     return bool(by_chance >= 4 and disagreeing < by_chance / 4)
 
 
-def _start_of_latest(times: Iterable[np.ndarray], share: float, end: float) -> float | None:
+def _start_of_latest(times: Callable[[], Iterable[np.ndarray]], share: float, end: float, team: Team) -> float | None:
     """The time from which on about `share` of the rows before `end` lie. None if too many share one time for that."""
     sample, seen = RowSample.within_budget(1, 1), 0
-    for some in times:
+    if team.size > 1:
+        seen = team.before(sum(int(np.count_nonzero(~(some >= end))) for some in times()))
+    for some in times():
         early = np.nan_to_num(some[~(some >= end)], nan=-np.inf, neginf=-np.inf)
         sample.add(early, sample_keys(seen, len(early)))
         seen += len(early)
-    distinct, counts = np.unique(sample.values()[0], return_counts=True)
+    distinct, counts = np.unique(team.merged(sample).values()[0], return_counts=True)
     later = np.cumsum(counts[::-1])[::-1] / max(1, counts.sum())  # the share of the rows from each time on
     usable = np.flatnonzero((later <= _MOST_HELD_OUT) & (later >= share / 5))
     return float(distinct[usable[np.abs(later[usable] - share).argmin()]]) if len(usable) else None

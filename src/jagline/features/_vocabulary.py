@@ -5,7 +5,7 @@ A vocabulary is its ids' keys in the order of their rows. Ids that are added go 
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from jagline.formats._keys import KeyCounts, KeyIndex
+from jagline.cluster._team import Team
+from jagline.formats._keys import KeyCounts, KeyIndex, require_few_keys
 from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
@@ -33,8 +34,9 @@ IDS_SCHEMA = pa.schema(
         "new": pa.bool_(),  # it got its row in this run
     }
 )
-FieldOf = Callable[[np.ndarray], np.ndarray]  # from what `add` was given as `fields` to int16 field numbers
+FieldOf = Callable[[np.ndarray], np.ndarray]  # from what `add` was given as `owners` to int16 field numbers
 FREE = _MISSING_KEY = 0  # in a vocabulary, the key of a row whose id was forgotten
+IDS_MERGED_AT_ONCE = 1_000_000
 _ROW_GROUP = 1 << 18
 
 
@@ -42,7 +44,7 @@ class Spool:
     """Arrow batches that wait between two passes, in a nameless file that goes however the process ends."""
 
     def __enter__(self) -> Self:
-        with _explaining_failure():
+        with explaining_full_cache():
             cache_folder().mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=cache_folder())
         self._writer: Any = None
@@ -54,14 +56,14 @@ class Spool:
             self._file.close()
 
     def record(self, batch: pa.RecordBatch) -> None:
-        with _explaining_failure():
+        with explaining_full_cache():
             self._writer = self._writer or pa.ipc.new_stream(self._file, batch.schema)
             self._writer.write_batch(batch)
 
     def replay(self) -> Iterator[pa.RecordBatch]:
         if self._writer is None:
             return
-        with _explaining_failure():
+        with explaining_full_cache():
             if self._is_open:
                 self._writer.close()
             self._is_open = False
@@ -70,7 +72,7 @@ class Spool:
 
 
 @contextmanager
-def _explaining_failure() -> Iterator[None]:
+def explaining_full_cache() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -81,78 +83,110 @@ def _explaining_failure() -> Iterator[None]:
 
 
 class IdCounter:
-    """Counts ids in memory by their keys. Each one's text goes to disk when it is first met."""
+    """Counts the ids of a segment of the rows by their keys, and keeps each one's text."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._counts, self._spool = KeyCounts(), spool
-        self._counts.add(np.array([_MISSING_KEY]))  # reserves position 0 for the missing id
-        self._merged: list[tuple[np.ndarray, np.ndarray]] = []  # positions, and the counts that `merge` added to them
+    def __init__(self) -> None:
+        self._counts, self._owners, self._texts = KeyCounts(), list[np.ndarray](), list[pa.Array]()
+        self.text_bytes = 0
+        self.add(np.array([_MISSING_KEY]), 0, pa.array([""]))  # reserves position 0 for the missing id
 
-    def add(self, keys: np.ndarray, fields: int | np.ndarray, text: pa.Array) -> np.ndarray:
-        """Returns each key's position in `keys()`, which is smaller than the key and quicker to look up."""
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def add(self, keys: np.ndarray, owners: int | np.ndarray, text: pa.Array) -> np.ndarray:
+        """Returns each key's position among the distinct ones, which is smaller than it and quicker to look up."""
         known = len(self._counts)
         positions = self._counts.add(keys)
         if len(self._counts) > known:
             new = np.flatnonzero(positions >= known)
             # Positions are handed out in rising order, so a key's first use is where their maximum grows.
             first = new[np.diff(np.maximum.accumulate(positions[new]), prepend=-1) > 0]
-            owners = np.broadcast_to(fields, len(keys))[first].astype(np.uint64)
-            self._spool.record(pa.record_batch({"field": owners, "id": text.take(first).cast(pa.string())}))
+            self._owners.append(np.broadcast_to(owners, len(keys))[first].astype(np.uint64))
+            self._texts.append(text.take(first).cast(pa.large_string()))
+            self.text_bytes += self._texts[-1].nbytes
         return positions
 
-    def merge(self, other: Self) -> None:
-        """Add the counts of another part of the rows."""
-        keys, counts, start = other.keys(), other.counts(), 1
-        for batch in other._spool.replay():
-            own = slice(start, start := start + len(batch))
-            self._merged.append((self.add(keys[own], batch["field"].to_numpy(), batch["id"]), counts[own] - 1))
+    def in_order(self) -> pa.RecordBatch:
+        """`key`, `owner`, `id` and `count` in the order of the keys, and `place`: where each position's row is."""
+        keys = self._counts.distinct()
+        order, places = np.argsort(keys), np.empty(len(keys), np.int32)
+        places[order] = np.arange(len(keys), dtype=np.int32)
+        ids = {"key": keys, "owner": np.concatenate(self._owners), "id": pa.concat_arrays(self._texts)}
+        return (
+            pa.record_batch(ids | {"count": self._counts.counts()}).take(order).append_column("place", pa.array(places))
+        )
+
+
+class IdTotals:
+    """The counts of all the workers' segments, added up. Worker 0 has them on disk, in the order of their keys.
+
+    Keys are hashes, so equal ranges of them hold about as many ids. They are added up a range at a time.
+
+    Args:
+        segments: This worker's `key`, `owner`, `id` and `count`, each in the order of the keys.
+    """
+
+    def __init__(self, spool: Spool, segments: Sequence[pa.RecordBatch], team: Team) -> None:
+        self._spool, self._size = spool, 0
+        ranges = sum(team.gathered(sum(map(len, segments)))) // IDS_MERGED_AT_ONCE + 1
+        starts = np.array([max(_MISSING_KEY + 1, (number << 64) // ranges) for number in range(ranges)], np.uint64)
+        cuts = [np.append(np.searchsorted(ids["key"].to_numpy(), starts), len(ids)) for ids in segments]
+        for number in range(ranges):
+            own = _added_up([ids[at[number] : at[number + 1]] for ids, at in zip(segments, cuts, strict=True)])
+            for total in _added_up(list(chain(*team.collected(own)))):
+                self._size += len(total)
+                require_few_keys(self._size)
+                for start in range(0, len(total), _ROW_GROUP):
+                    spool.record(total.slice(start, _ROW_GROUP))
 
     def keys(self) -> np.ndarray:
-        return self._counts.distinct()
-
-    def vocabulary(self, min_count: int) -> np.ndarray:
-        """In ascending order, so that it does not depend on the pieces in which the rows arrived."""
-        keys = np.sort(self.keys()[self.counts() >= min_count])
-        return keys[keys != _MISSING_KEY]
+        return self._column("key", np.uint64)
 
     def counts(self) -> np.ndarray:
-        counts = self._counts.counts()
-        for positions, more in self._merged:
-            counts[positions] += more
-        return counts
+        return self._column("count", np.int64)
 
     def fields(self, field_of: FieldOf) -> np.ndarray:
         """The field of each of `keys()`, with -1 for one that belongs to no field."""
-        return np.concatenate([[-1], *(field_of(batch["field"].to_numpy()) for batch in self._spool.replay())])
+        return field_of(self._column("owner", np.uint64))
 
-    def write(self, path: Path, vocabulary: np.ndarray, field_of: FieldOf, examples: Mapping[str, Any]) -> None:
-        """Write every id that was met, with the text of those in the vocabulary, and each column's example cells."""
-        write_ids(
-            path,
-            self.batches(vocabulary, field_of, self.counts(), np.zeros(len(self._counts), bool)),
-            examples=examples,
-        )
+    def vocabulary(self, min_count: int) -> np.ndarray:
+        """In ascending order, so that it does not depend on the pieces in which the rows arrived."""
+        kept = (ids["key"].to_numpy()[ids["count"].to_numpy() >= min_count] for ids in self._spool.replay())
+        return np.concatenate([np.empty(0, np.uint64), *kept])
 
     def batches(
-        self, vocabulary: np.ndarray, field_of: FieldOf, totals: np.ndarray, new: np.ndarray
+        self, vocabulary: np.ndarray, field_of: FieldOf, totals: np.ndarray | None = None, new: np.ndarray | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """The rows of the file of ids. `totals` and `new` have a value for each of `keys()`."""
-        keys, counts, index, start = self.keys(), self.counts(), KeyIndex(vocabulary), 1
-        for batch in self._spool.replay():
-            own = slice(start, start + len(batch))
-            places = index.find(keys[own])
+        """The rows of the file of ids. In a continued run, `totals` and `new` have a value for each of `keys()`."""
+        index, start = KeyIndex(vocabulary), 0
+        for ids in self._spool.replay():
+            own, places = slice(start, start := start + len(ids)), index.find(ids["key"].to_numpy())
             columns = {
-                "key": keys[own],
-                "field": field_of(batch["field"].to_numpy()),
-                "id": pc.if_else(places >= 0, batch["id"], None),
+                "key": ids["key"],
+                "field": field_of(ids["owner"].to_numpy()),
+                "id": pc.if_else(places >= 0, ids["id"], None).cast(pa.string()),
                 "place": pa.array(places, mask=places < 0),
-                "count": totals[own],
-                "recent": counts[own],
-                "idle": np.zeros(len(batch), np.int32),
-                "new": new[own],
+                "count": ids["count"] if totals is None else totals[own],
+                "recent": ids["count"],
+                "idle": np.zeros(len(ids), np.int32),
+                "new": np.zeros(len(ids), bool) if new is None else new[own],
             }
             yield pa.record_batch(columns, IDS_SCHEMA)
-            start = own.stop
+
+    def _column(self, name: str, kind: type) -> np.ndarray:
+        return np.concatenate([np.empty(0, kind), *(ids[name].to_numpy() for ids in self._spool.replay())])
+
+
+def _added_up(lists: Sequence[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Lists of ids as one list, or none if no id is counted. An id has the text and the owner of its first row."""
+    if len(lists) > 1:
+        ids = pa.concat_batches(lists)
+        order = np.argsort(keys := ids["key"].to_numpy(), kind="stable")  # which merges the sorted runs
+        starts = np.flatnonzero(np.diff(keys[order], prepend=np.uint64(_MISSING_KEY)))
+        counts = np.add.reduceat(ids["count"].to_numpy()[order], starts)
+        lists = [ids.drop_columns("count").take(order[starts]).append_column("count", pa.array(counts))]
+    counted = (ids if (kept := ids["count"].to_numpy() > 0).all() else ids.filter(kept) for ids in lists)
+    return list(filter(len, counted))
 
 
 class Growth:
@@ -166,7 +200,7 @@ class Growth:
         self,
         earlier: np.ndarray,
         ids: Path | None,
-        counter: IdCounter,
+        counter: IdTotals,
         field_of: FieldOf,
         *,
         min_count: int,

@@ -71,6 +71,10 @@ class BadRows:
         if len(self.examples) < _EXAMPLES_KEPT:
             self.examples.append(f"{where}: {problem}")
 
+    def _merge(self, count: int, examples: list[str]) -> None:
+        """Add the bad rows of a later part of the input."""
+        self.count, self.examples = self.count + count, (self.examples + examples)[:_EXAMPLES_KEPT]
+
     def report(self) -> None:
         """Tell the user how many rows were skipped, and where."""
         if self.count:

@@ -60,11 +60,7 @@ class KeyCounts:
                 continue
             self._size = _count(self._slots, self._size, keys[done : done + room], positions[done:])
             done += room
-            if self._size > MAX_DISTINCT_KEYS:
-                raise JaglineError(
-                    f"the input has over {MAX_DISTINCT_KEYS:,} distinct ids, the limit for a vocabulary; "
-                    "hash them into a fixed number of rows, or ignore the columns that are different in each row"
-                )
+            require_few_keys(self._size)
         return positions
 
     def distinct(self) -> np.ndarray:
@@ -84,6 +80,14 @@ class KeyCounts:
         kept = self._slots[self._slots[:, 1] & _MOST_COUNTED >= max(min_count, 1)]
         kept = kept[np.argsort(kept[:, 0])]
         return kept[:, 0].copy(), (kept[:, 1] & _MOST_COUNTED).astype(np.int64)
+
+
+def require_few_keys(count: int) -> None:
+    if count > MAX_DISTINCT_KEYS:
+        raise JaglineError(
+            f"the input has over {MAX_DISTINCT_KEYS:,} distinct ids, the limit for a vocabulary; "
+            "hash them into a fixed number of rows, or ignore the columns that are different in each row"
+        )
 
 
 class KeyIndex:

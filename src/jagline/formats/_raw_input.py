@@ -62,10 +62,18 @@ class TrainingColumns:
     def find_optional(self, chunk: Chunk) -> None:
         if chunk.has_header:
             in_every_row = getattr(chunk.columns, "in_every_row", chunk.columns)  # JSON rows may leave out keys
-            some, every = set(map(column_key, chunk.columns)), set(map(column_key, in_every_row))
-            before = some if self._always is None else self._always
-            self._always = before & every
-            self.optional[:] = sorted((before | some | set(self.optional)) - self._always)
+            self.note(set(map(column_key, chunk.columns)), set(map(column_key, in_every_row)))
+
+    def note(self, some: set[str], every: set[str]) -> None:
+        """Record further rows, by the columns that `some` of them have and that `every` one has."""
+        before = some if self._always is None else self._always
+        self._always = before & every
+        self.optional[:] = sorted((before | some | set(self.optional)) - self._always)
+
+    @property
+    def seen(self) -> list[list[str]] | None:
+        """What to `note` elsewhere of the rows so far, if any had a header."""
+        return None if self._always is None else [[*self._always, *self.optional], list(self._always)]
 
 
 @dataclass(eq=False)
@@ -111,6 +119,9 @@ class Source:
     training_columns: TrainingColumns = field(default_factory=TrainingColumns)
     part: Any = None
     _pieces: Pieces | None = None  # those of the files' rows that are read, if not all
+    _matches: list[Any] | None = None  # in a part: where its reader leaves the counts of side tables' matches
+    _team: Any = None  # the `Team` whose workers all pack this source
+    _upload: Any = None  # the `Upload` of their shards, if they go to object storage
     _share: RowShare | None = None
     _left_out: Mapping[str, set[int]] | None = None  # for `compare`: each file's lines that are not to be read
     _warned: set[str] = field(default_factory=set, repr=False)
@@ -222,8 +233,9 @@ class Source:
         return _filtered(chunk, ~np.isin(chunk.lines, list((self._left_out or {}).get(chunk.file, ()))))
 
     def _of(self, pieces: Pieces | None) -> Source:
-        """One of the parts that `divided` gives, which counts its own bad rows. A `_share` needs all the files."""
-        part = replace(self, _pieces=pieces)
+        """A part that `divided` gave, with its own count of bad rows and columns. A `_share` needs all the files."""
+        columns = self.training_columns if self.scoring else TrainingColumns()
+        part = replace(self, _pieces=pieces, _matches=[], training_columns=columns)
         part.bad_rows.skip, part.bad_rows._lines = self.bad_rows.skip, self.bad_rows._lines
         return part
 

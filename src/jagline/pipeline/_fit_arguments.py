@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ from torch import nn, optim
 
 import jagline as jl
 from jagline.cluster._rendezvous import assign_devices
+from jagline.cluster._team import Workers
 from jagline.pipeline._continuing import announce_changes, chain_of, scores_before
 from jagline.pipeline._options import Running, Training, flag
 from jagline.pipeline._packing import Prepared, prepare
 from jagline.pipeline._recipe import Data, Request, Setup
 from jagline.pipeline._refusals import refuse_bad_rows
+from jagline.remote._objects import locate
 from jagline.tables._embedding import embedding_modules, splitting_tables
 from jagline.tables._tables import has_triton
 from jagline.util._errors import choices
+from jagline.util._files import PathLike
 from jagline.util._messages import say
 from jagline.util._optimizers import Optimizers
 
@@ -28,7 +32,9 @@ _OPTIMIZERS = {
 _USUAL_RATES = {"sgd": 0.1}  # torch's own default barely moves a model
 
 
-def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prepared, dict[str, Any]]:
+def fit_arguments(
+    request: Request, resumed: jl.Run | None = None, out: PathLike | None = None
+) -> tuple[Prepared, dict[str, Any]]:
     """Pack the data and build the model. Returns the recipe's setup, and the keyword arguments."""
     running = request.running
     if request.training.optimizer is not None:
@@ -45,8 +51,11 @@ def fit_arguments(request: Request, resumed: jl.Run | None = None) -> tuple[Prep
         forget_after=running.forget_after or 0,
         device=running.own_device,
     )
+    are_ours = running.ray is None and running.role is None and not Workers().are_launched
+    workers = Workers(running.workers if are_ours else 1, timeout=running.timeout)
+    shared = place if out is not None and isinstance(place := locate(out), Path) else None
     with request.files._reading():
-        setup = prepare(request.recipe, data, request.options)
+        setup = prepare(request.recipe, data, request.options, workers, shared)
         if request.continued is not None and resumed is None:
             setup = replace(setup, changes={"before": scores_before(request, setup), **setup.changes})
             refuse_bad_rows(setup.changes, chain_of(request.continued), running)

@@ -1,32 +1,42 @@
 """The user's paths as stores. Raw files are packed once, through the cache."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jagline as jl
+from jagline.cluster._team import ShareDone, Team, Workers
 from jagline.formats._cache import cached
 from jagline.formats._input_file import read_options
 from jagline.formats._paths import expand
+from jagline.formats._pieces import whole_files
 from jagline.formats._raw_input import Source
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._preprocessor import Preprocessor, Splits
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
+from jagline.remote._cache import cache_folder, temporary_folder
 from jagline.remote._copies import with_local_paths
+from jagline.remote._objects import locate
 from jagline.runs._storage import is_run
 from jagline.store._manifest import is_store
+from jagline.store._shared_writing import Upload
 from jagline.store._store import Store
+from jagline.store._write import store_target
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, write_json
+from jagline.util._files import PathLike, guarding_inputs, refuse_input, sweep, write_json
 from jagline.util._imports import code_checksum
 from jagline.util._machine import return_free_memory
-from jagline.util._messages import say, say_progress
+from jagline.util._messages import Notice, quietly, recording_notices, say, say_again, say_progress
 
 _ROWS = "rows"  # the store in an entry of the cache
 TEXT_ENCODING = "text_encoding"  # in a store's metadata: the `--encoding` of the files that it was packed from
+WORTH_WORKERS = 512 << 20  # bytes: `train` packs less than this in one process, since starting others takes seconds
+_ALONE = Workers()
 _EXAMPLE_ROWS = 16
 _CHECKS = ("strict", "allow_missing")  # the fields of `Scoring` that decide whether rows are refused
 
@@ -47,9 +57,11 @@ class Prepared(Setup):
     """For `--continue-from`: the paths of the rows that the earlier model scores."""
 
 
-def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
-    """Pack and split the user's data, and have the recipe's task set up the training."""
-    packer, rule, options = Packer(recipe), recipe.hold_out(), with_local_paths(options)
+def prepare(
+    recipe: Recipe, data: Data, options: Any, workers: Workers = _ALONE, shared: Path | None = None
+) -> Prepared:
+    """Pack and split the user's data, and have the recipe's task set up the training. `shared` is for `workers.run`."""
+    packer, rule, options = Packer(recipe, workers, shared), recipe.hold_out(), with_local_paths(options)
     paths = {"train": data.train, "valid": data.valid, "test": data.test}
     given = {role: packer.source(some, options, purpose="validate") for role, some in paths.items() if some}
     sources = rule.sources(given, data)
@@ -78,15 +90,56 @@ def prepare(recipe: Recipe, data: Data, options: Any) -> Prepared:
     return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, **found)
 
 
-def pack(recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None) -> jl.Store:
-    """`jagline pack`: write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
+def pack(
+    recipe: Recipe, paths: Sequence[str], out: Path, options: Any, like: PathLike | None = None, **sharing: Any
+) -> jl.Store:
+    """Write a store that can stand for `paths`, with the vocabularies of the store or run `like`."""
     packer, options = Packer(recipe), with_local_paths(options)
-    source = packer.source(paths, options, purpose="pack")
+    source = packer.source(paths, options, purpose="pack", **sharing)
     inherited = None if like is None else recipe.preprocessor.inherit(source, _store_or_run(recipe, like), None)
     preprocessor, store = packer.pack(source, out, inherited)
     source.bad_rows.report()
     say(preprocessor.describe(store))
     return store
+
+
+def pack_on(
+    workers: Workers, recipe: Recipe, paths: Sequence[str], out: str, options: Any, like: str | None, *, overwrite: bool
+) -> int | None:
+    """`jagline pack`, to a folder or a URL. Returns the number of rows, or None in a launcher's further processes."""
+    is_shared = recipe.preprocessor._shares_work(Packer(recipe).source(paths, options), None)
+    if not is_shared and workers.count > 1:
+        say(f"{recipe.name} packs in one process, so it does not use --workers")
+        workers = replace(workers, count=1)
+
+    def job(team: Team) -> int | None:
+        if not is_shared:
+            if team.rank:
+                return None
+            team = Team()
+        with guarding_inputs(), _following(team), ExitStack() as stack:
+            with team.agreeing():
+                folder = "" if team.rank else str(stack.enter_context(store_target(out, overwrite=overwrite)))
+            upload = Upload(url, overwrite) if url and team.size > 1 else None
+            return len(pack(recipe, paths, Path(team.broadcast(folder)), options, like, _team=team, _upload=upload))
+        return None
+
+    url = place if isinstance(place := locate(out), str) else None
+    parent = None if url else Path(place).resolve().parent
+    refuse_input(place)  # other processes do not know the command's inputs
+    try:
+        return workers.run(job, shared=parent)
+    except BaseException:
+        with suppress(OSError):
+            sweep(parent or cache_folder())  # the workers were killed
+        raise
+
+
+@contextmanager
+def _following(team: Team) -> Iterator[None]:
+    """Worker 0 tells the user all that the others would, and it alone finishes the store."""
+    with suppress(ShareDone), quietly() if team.rank else nullcontext():
+        yield
 
 
 def _store_or_run(recipe: Recipe, like: PathLike) -> jl.Store | jl.Run:
@@ -108,8 +161,9 @@ def _training_columns(stores: Sequence[jl.Store]) -> dict[str, list[str]]:
 class Packer:
     """Packs a recipe's raw rows, through the cache."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, workers: Workers = _ALONE, shared: Path | None = None) -> None:
         self._name, self._kind = recipe.name, recipe.preprocessor
+        self._workers, self._shared = workers, shared
         self._metadata = {"recipe": recipe.name}
 
     def source(self, paths: Sequence[str], options: Any, **how: Any) -> Source:
@@ -120,10 +174,10 @@ class Packer:
         kind, options = self._kind, source.options
         known = kind.load(data.continued, options) if data.continued else kind.inherit(source, data.init, data.resumed)
         if known is None:
-            train = self._cached(source, None, lambda out: self.pack(source, out, None))
+            train = self._cached(source, None, lambda source, out: self.pack(source, out, None))
         elif data.continued and not data.resumed:  # a resumed run's preprocessor has grown already
 
-            def grow(out: Path) -> None:
+            def grow(source: Source, out: Path) -> None:
                 known.grow_and_write(source, out, self._metadata_for(source), data.forget_after)[0].save(out)
 
             train = self._cached(source, None, grow, {"grown": known.cache_key, "forget_after": data.forget_after})
@@ -136,7 +190,7 @@ class Packer:
         if source.stores and (store := preprocessor.reuse(source)) is not None:
             return store
         return self._cached(
-            source, preprocessor, lambda out: preprocessor.write(source, out, self._metadata_for(source))
+            source, preprocessor, lambda source, out: preprocessor.write(source, out, self._metadata_for(source))
         )
 
     def pack(self, source: Source, out: Path, preprocessor: Preprocessor | None) -> tuple[Preprocessor, jl.Store]:
@@ -167,14 +221,19 @@ class Packer:
         return self._metadata | found | ({TEXT_ENCODING: encoding} if encoding else {})
 
     def _cached(
-        self, source: Source, preprocessor: Preprocessor | None, write: Callable[[Path], object], growth: Any = None
+        self,
+        source: Source,
+        preprocessor: Preprocessor | None,
+        write: Callable[[Source, Path], object],
+        growth: Any = None,
     ) -> jl.Store:
-        def build(folder: Path) -> None:
+        def build(folder: Path, team: Team | None = None) -> None:
+            own = source if team is None else replace(source, _team=team)
             if not source.scoring:
-                say_progress(f"packing {source.name}")
-            with source._dividing(must_read=True):
-                write(folder / _ROWS)
-                source.bad_rows.report()
+                say_progress(f"packing {source.name}" + (f" on {team.size} workers" if team else ""))
+            with own._dividing(must_read=True):
+                write(own, folder / _ROWS)
+                own.bad_rows.report()
 
         known, dependencies = source.training_columns, self._kind.depends_on(source, preprocessor)
         settings = self._metadata | {
@@ -190,8 +249,52 @@ class Packer:
             "names": _relative_names(source.paths) if dependencies.names else None,
         }
         what = f"{self._name} rows of {source.name}"
-        entry = cached([*source.paths, *dependencies.files], settings, build, what=what)
-        return jl.Store(entry / _ROWS)
+        entry = partial(cached, [*source.paths, *dependencies.files], settings, what=what)
+        is_shared = not source.scoring and self._kind._shares_work(source, preprocessor)
+        if not (is_shared and (self._workers.count > 1 or self._workers.are_launched) and _is_large(source)):
+            folder = entry(build)
+        elif self._workers.are_launched:
+            folder = self._workers.run(partial(_build_as_member, entry, build), self._shared) or entry(build)
+        else:
+            folder = entry(partial(_build_in_workers, self._workers, build))
+        return jl.Store(folder / _ROWS)
+
+
+def _is_large(source: Source) -> bool:
+    return sum(file.size for file in whole_files(source.paths)) >= WORTH_WORKERS
+
+
+def _build_in_workers(workers: Workers, build: Callable[[Path, Team], None], folder: Path) -> None:
+    def job(team: Team) -> list[Notice]:
+        with recording_notices() as notices, _following(team):
+            build(folder, team)
+        return notices
+
+    notices = workers.run(job)
+    with quietly():  # worker 0 has shown them, and the cache keeps them for later runs
+        say_again(notices)
+
+
+def _build_as_member(entry: Callable[..., Path], build: Callable[[Path, Team], None], team: Team) -> Path | None:
+    """A launcher's processes build an entry together if they share the cache. Worker 0 then returns its folder."""
+    with temporary_folder() as own:
+        if not all(team.gathered(Path(team.broadcast(str(own))).is_dir())):
+            return None
+    if team.rank:
+        if folder := team.broadcast(""):
+            with _following(team):
+                build(Path(folder), team)
+        return None
+    built = []
+
+    def together(folder: Path) -> None:
+        built.append(team.broadcast(str(folder)))
+        build(folder, team)
+
+    found = entry(together)
+    if not built:
+        team.broadcast("")
+    return found
 
 
 def _relative_names(paths: Sequence[str]) -> list[str]:

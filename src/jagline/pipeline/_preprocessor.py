@@ -136,6 +136,11 @@ class PackingSteps:
         paths = {name: value for name, value in values.items() if isinstance(value, Path)}
         return Dependencies(list(paths.values()), values | dict.fromkeys(paths, "a file"))
 
+    @classmethod
+    def _shares_work(cls, source: Source, fitted: Self | None) -> bool:
+        """Whether all the workers of `source._team` may be asked to write its rows. Otherwise one process does."""
+        return False
+
     def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None

@@ -128,7 +128,7 @@ def run_training(request: Request, out: PathLike) -> Trained:
         jl.Continue(request.running.continue_from)._refuse_same_folder(out)
     resumed = _resumed(request, out)
     request = with_inherited(request, resumed)
-    setup, arguments = fit_arguments(request, resumed)
+    setup, arguments = fit_arguments(request, resumed, out)
     if resumed is not None and (test := _new_test_split(resumed, setup)):
         check_attachments(resumed.path, resumed._config, {TEST_SPLIT: test})  # now, and not after the training
     if request.running.ray is not None:
@@ -190,7 +190,7 @@ def _fit_on_ray(address: str, request: Request, out: PathLike) -> None:
         there = replace(request, running=replace(running, max_restarts=0, role=cluster.role, address=cluster.address))
         resumed = _resumed(there, out)
         there = with_inherited(there, resumed)
-        _fit(there, out, resumed, *fit_arguments(there, resumed))
+        _fit(there, out, resumed, *fit_arguments(there, resumed, out))
 
     if running.resume == "never" and running.max_restarts:
         raise jl.JaglineError("on Ray, --resume never would start afresh at each restart; use a new --out instead")

@@ -122,6 +122,11 @@ class FeaturePreprocessor(Preprocessor):
             keep=is_held_out,
         )
 
+    @classmethod
+    def _shares_work(cls, source: Source, fitted: Self | None) -> bool:
+        is_parsed = fitted is not None and fitted._train is not None and (source.part or {}).get("side") == "valid"
+        return cls.__module__.startswith("jagline.") and not (is_parsed or source.stores or source._share)
+
     def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         encoder = self.features._encoder
         by_column = encoder.dict_keys(keys)

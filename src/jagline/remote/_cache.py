@@ -122,6 +122,12 @@ class Cache:
                     description = self._build(entry, what, build, checked)
         return entry / CONTENT, description
 
+    def discard(self, content: Path) -> None:
+        """Stop using the entry with this content, if it is one, and remove it unless another process uses it."""
+        if description_of(content):
+            _hold(content.parent, None)
+            self._remove(Item(content.parent, "", 0, 0))
+
     @contextmanager
     def locked(self, key: str, *, seconds: float = math.inf) -> Iterator[Lock | None]:
         """Hold the lock of an entry, a download or a URL. None if another process has it for all of `seconds`."""

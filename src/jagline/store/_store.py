@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.remote import _objects
+from jagline.remote._cache import temporary_folder
 from jagline.remote._copies import Downloads, in_parallel, snapshot, sole_writer, workspace
 from jagline.remote._objects import Object, locate, naming
 from jagline.store._columns import Column, ColumnData, to_arrow
@@ -73,16 +74,24 @@ def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
     check_remote_target(url, overwrite=overwrite)
     with sole_writer(url), workspace(url) as folder:
         yield folder
-        old = check_remote_target(url, overwrite=overwrite)  # something may have been put there in the meantime
         new = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        write_json(marker := folder.with_name(_UNFINISHED), {"files": sorted({*old, *new})})
-        _objects.upload(marker, f"{url}/{_UNFINISHED}")
-        if MANIFEST in old:
-            _objects.delete(f"{url}/{MANIFEST}")
+        old = start_upload(url, new, overwrite=overwrite)
         in_parallel(lambda name: _objects.upload(folder / name, f"{url}/{name}"), sorted(new - {MANIFEST}))
+        new |= {shard.file for shard in Manifest.load(folder).shards}  # workers may have uploaded theirs
         in_parallel(_objects.delete, [old[name].url for name in old.keys() - new - {_UNFINISHED}])
         _objects.upload(folder / MANIFEST, f"{url}/{MANIFEST}")
         _objects.delete(f"{url}/{_UNFINISHED}")
+
+
+def start_upload(url: str, new: set[str], *, overwrite: bool) -> Mapping[str, Object]:
+    """Mark `url` as an unfinished store, to which shards and the files `new` may go. Returns the files there."""
+    old = check_remote_target(url, overwrite=overwrite)  # something may have been put there since the last check
+    with temporary_folder() as scratch:
+        write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new})})
+        _objects.upload(scratch / _UNFINISHED, f"{url}/{_UNFINISHED}")
+    if MANIFEST in old:
+        _objects.delete(f"{url}/{MANIFEST}")
+    return old
 
 
 # --- Reading rows.
@@ -109,6 +118,18 @@ class Store:
         with naming(location, self.path):
             self._manifest = Manifest.load(self.path)
             self._mapped = RemoteShards(location, self.path, self._manifest, files)
+
+    @classmethod
+    def _of(cls, folder: Path, manifest: Manifest, url: str | None) -> "Store":
+        """One whose shards are written, in `folder` or at `url`, but whose manifest may not be."""
+        store = cls.__new__(cls)
+        store.url, store.path, store._manifest = url, folder, manifest
+        store._mapped = (
+            MappedShards(folder, manifest)
+            if url is None
+            else RemoteShards(url, folder, manifest, _objects.files_under(url))
+        )
+        return store
 
     @property
     def schema(self) -> dict[str, str]:

@@ -41,11 +41,30 @@ _MOST_PIECES = 1024  # tiny pieces are joined early, since their Python objects 
 RowChunk = Sequence[ColumnData]
 
 
+class ContentHash:
+    """A store's fingerprint: a hash of its columns and rows, however they are cut into chunks."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._digests = {column: [xxhash.xxh3_128() for _ in range(column.levels + 1)] for column in columns}
+
+    def add(self, rows: RowChunk) -> None:
+        for data, digests in zip(rows, self._digests.values(), strict=True):
+            for digest, array in zip(digests, [*map(np.diff, data.offsets), data.values], strict=True):
+                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+    def hexdigest(self) -> str:
+        described = [
+            (column.name, column.type_name, [digest.hexdigest() for digest in digests])
+            for column, digests in self._digests.items()
+        ]
+        return xxhash.xxh3_64_hexdigest(repr(sorted(described)).encode())
+
+
 class ShardWriter:
     """Writes rows as shards. Where chunks and shards end depends on the rows alone, not on how they arrive."""
 
-    def __init__(self, folder: Path, columns: tuple[Column, ...], shard_rows: int | None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, columns: tuple[Column, ...], shard_rows: int | None, first_shard: int = 0) -> None:
+        self.folder, self._first_shard = folder, first_shard
         self.columns = columns
         self._shard_rows = shard_rows
         self._pending: list[RowChunk] = []
@@ -54,7 +73,7 @@ class ShardWriter:
         self._chunks: list[list[int]] = []
         self._block_checksums: list[np.ndarray] = []
         self._entries = {column.name: 0 for column in columns if column.depth}
-        self._content = [[xxhash.xxh3_128() for _ in range(column.levels + 1)] for column in columns]
+        self._content = ContentHash(columns)
         self._file: IO[bytes] | None = None
         self._writer: Any = None
         self._syncing: Future[None] | None = None
@@ -68,19 +87,15 @@ class ShardWriter:
         # The rows that still wait may be a view of a buffer that the caller fills again.
         self._pending[-1] = [replace(data, values=data.values.copy()) for data in self._pending[-1]]
 
-    def finish(self, metadata: dict[str, Any]) -> Manifest:
+    def finish(self) -> Manifest:
         self._write_pending(everything=True)
         self._close_shard()
-        described = [
-            (column.name, column.type_name, [digest.hexdigest() for digest in digests])
-            for column, digests in zip(self.columns, self._content, strict=True)
-        ]
         return Manifest(
             columns=self.columns,
             shards=tuple(self._shards),
             entries=self._entries,
-            fingerprint=xxhash.xxh3_64_hexdigest(repr(sorted(described)).encode()),
-            metadata=metadata,
+            fingerprint=self._content.hexdigest(),
+            metadata={},
             chunks=np.array(self._chunks, np.int64).reshape(-1, chunk_width(self.columns)),
             block_checksums=np.concatenate([np.zeros(0, np.uint64), *self._block_checksums]),
         )
@@ -137,9 +152,8 @@ class ShardWriter:
             self._syncing = (thread := ThreadPoolExecutor(1, "jagline-sync")).submit(sync, self._open_path)
             thread.shutdown(wait=False)
         self._rows_in_file += len(batch)
-        for data, digests in zip(rows, self._content, strict=True):
-            for digest, array in zip(digests, [*map(np.diff, data.offsets), data.values], strict=True):
-                digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self._content.add(rows)
+        for data in rows:
             if data.column.depth:
                 self._entries[data.column.name] += int(data.offsets[0][-1])
         full = self._rows_in_file == self._shard_rows if self._shard_rows else self._file.tell() >= SHARD_BYTES
@@ -148,7 +162,7 @@ class ShardWriter:
 
     @property
     def _open_path(self) -> Path:
-        return self.folder / f"shard-{len(self._shards):05d}.arrow"
+        return self.folder / f"shard-{self._first_shard + len(self._shards):05d}.arrow"
 
     def _close_shard(self) -> None:
         """Finish the open shard, and note where its buffers lie and what its blocks hash to."""
@@ -322,13 +336,9 @@ def write(
     folder = Path(path)
     check_target(folder, overwrite=overwrite)
     with staged_folder(folder) as staging:
-        builder = _Builder(staging, folder, shard_rows, [ragged] if isinstance(ragged, str) else ragged)
-        try:
-            for rows in pieces_of(data, builder.lists):
-                builder.append(rows)
-            builder.finish(_as_json(metadata or {}))
-        finally:
-            builder.abandon()
+        manifest = Builder(staging, folder, shard_rows, [ragged] if isinstance(ragged, str) else ragged).written(data)
+        with explaining_os_errors(f"write {folder}"):
+            replace(manifest, metadata=as_json(metadata or {})).save(staging)
         check_target(folder, overwrite=overwrite)  # something may have been put there in the meantime
     return Store(folder)
 
@@ -357,18 +367,20 @@ def check_target(folder: Path, *, overwrite: bool) -> None:
         raise JaglineError(f"{folder} exists and is not a store, so it will not be replaced; choose another path")
 
 
-def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return json.loads(json.dumps(dict(metadata)))
     except (TypeError, ValueError) as error:
         raise JaglineError(f"metadata must hold JSON values only: {error}") from error
 
 
-class _Builder:
+class Builder:
     """Writes rows whose types may widen as more of them are seen, rewriting the earlier shards when they do."""
 
-    def __init__(self, staging: Path, target: Path, shard_rows: int | None, ragged: Collection[str]) -> None:
-        self._staging = staging
+    def __init__(
+        self, staging: Path, target: Path, shard_rows: int | None, ragged: Collection[str], first_shard: int = 0
+    ) -> None:
+        self._staging, self._first_shard = staging, first_shard
         self._action = f"write {target}"
         self._shard_rows = shard_rows
         self._ragged = ragged
@@ -384,7 +396,9 @@ class _Builder:
         if self._writer is None:
             for name in set(self._ragged) - set(by_name):
                 raise JaglineError(f"ragged names {name!r}, which is not a column; {choices(name, by_name)}")
-            self._writer = ShardWriter(self._staging, tuple(data.column for data in rows), self._shard_rows)
+            self._writer = ShardWriter(
+                self._staging, tuple(data.column for data in rows), self._shard_rows, self._first_shard
+            )
         columns = self._writer.columns
         if by_name.keys() != {column.name for column in columns}:
             raise different_columns(self._rows, list(by_name), [column.name for column in columns])
@@ -398,16 +412,18 @@ class _Builder:
         self._with_entries.update(name for name, data in by_name.items() if data.has_entries)
         self.lists.update(column.name for column in columns if column.depth)
 
-    def finish(self, metadata: dict[str, Any]) -> None:
-        if self._writer is None:
-            raise JaglineError("there are no rows to write; for an empty store, pass an empty Arrow table")
-        with explaining_os_errors(self._action):
-            writer = self._writer_for(tuple(column.with_default_type() for column in self._writer.columns))
-            writer.finish(metadata).save(self._staging)
-
-    def abandon(self) -> None:
-        if self._writer is not None:
-            self._writer.abandon()
+    def written(self, data: Any) -> Manifest:
+        """Write the shards. The manifest has no metadata, and is not saved."""
+        try:
+            for rows in pieces_of(data, self.lists):
+                self.append(rows)
+            if self._writer is None:
+                raise JaglineError("there are no rows to write; for an empty store, pass an empty Arrow table")
+            with explaining_os_errors(self._action):
+                return self._writer_for(tuple(column.with_default_type() for column in self._writer.columns)).finish()
+        finally:
+            if self._writer is not None:
+                self._writer.abandon()
 
     def _widen(self, column: Column, data: ColumnData) -> Column:
         column = widen(column, data.column, (column.name in self._with_entries, data.has_entries))
@@ -421,7 +437,7 @@ class _Builder:
         aside = self._staging / "narrow"
         aside.mkdir()
         narrow.move_to(aside)
-        self._writer = ShardWriter(self._staging, columns, self._shard_rows)
+        self._writer = ShardWriter(self._staging, columns, self._shard_rows, self._first_shard)
         done = 0
         for rows in narrow.drain():
             self._writer.append([convert(data, column, done) for data, column in zip(rows, columns, strict=True)])
