@@ -1,21 +1,25 @@
-"""Time and private memory of packing Criteo-like lines, at two sizes and against pandas, and of training on them.
+"""Time and private memory of packing Criteo-like lines: at two sizes, on two workers and against pandas.
 
 Each measurement runs in a fresh process, after a small untimed run that loads the compiled kernels. Private memory is
 the peak of RssAnon, so this needs Linux.
 """
 
 import argparse
+import gzip
 import json
+import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 from _page import options, publish, ratio, take_turns
 
 from jagline.recipes.ctr._synthetic import write_criteo_like
@@ -167,6 +171,48 @@ def joins(folder: Path, rounds: int, *, write: bool) -> None:
     against_pandas("joins", titles, log, warm_up, rounds, write=write)
 
 
+def pack_on_workers(files: Path, workers: int) -> tuple[float, list[float], int]:
+    """The command's seconds on a core for each worker, each process's CPU seconds, and the most memory of one."""
+    cores, store = sorted(os.sched_getaffinity(0))[:workers], files.with_suffix(".store")
+    command = [sys.executable, "-m", "jagline", "pack", "ctr", str(files), "--out", str(store), f"--workers={workers}"]
+    quiet, spent, peak, start = subprocess.DEVNULL, {}, 0, time.perf_counter()
+    with psutil.Popen(command, stdout=quiet, stderr=quiet, preexec_fn=lambda: os.sched_setaffinity(0, cores)) as main:
+        while main.poll() is None:
+            with suppress(psutil.Error, OSError):
+                for process in (main, *main.children(recursive=True)):
+                    spent[process.pid], peak = sum(process.cpu_times()[:2]), max(peak, private_bytes(process.pid))
+            time.sleep(0.05)
+    seconds = time.perf_counter() - start
+    shutil.rmtree(store)  # which is absent if the command failed
+    return seconds, [each for each in spent.values() if each > 0.1], peak
+
+
+def sharing(folder: Path, warm_up: Path, lines: int, rounds: int, *, write: bool) -> None:
+    """Gzipped files of half a million lines. Two take turns, since making the lines takes longer than packing them."""
+    (files := folder / "gzipped").mkdir()
+    for number in range(max(2, lines // 500_000)):
+        if number < 2:
+            text = write_criteo_like(folder / "lines.tsv", 500_000, seed=number).read_bytes()
+            (files / f"{number}.tsv.gz").write_bytes(gzip.compress(text, 1))
+        else:
+            shutil.copy(files / f"{number % 2}.tsv.gz", files / f"{number}.tsv.gz")
+    pack_on_workers(warm_up, 1)
+    results = take_turns({str(workers): partial(pack_on_workers, files, workers) for workers in (1, 2)}, rounds)
+    seconds = {workers: [each[0] for each in found] for workers, found in results.items()}
+    rows = [
+        (
+            workers,
+            f"{statistics.median(seconds[workers]):.1f}",
+            "" if workers == "1" else ratio(seconds["1"], seconds[workers]),
+            ", ".join(f"{each:.1f}" for each in found[-1][1]),
+            mebibytes(max(each[2] for each in found)),
+        )
+        for workers, found in results.items()
+    ]
+    header = ("Workers", "Seconds", "Speed-up", "CPU seconds of the command and of each worker", "Memory of a process")
+    publish("packing workers", header, rows, write=write)
+
+
 def mebibytes(size: int) -> str:
     return f"{size >> 20} MiB"
 
@@ -174,6 +220,8 @@ def mebibytes(size: int) -> str:
 def main() -> None:
     parser = options(__doc__, rounds=5)
     parser.add_argument("--time", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--only-workers", action="store_true", help="compare one worker with two, and nothing else")
+    parser.add_argument("--gzipped-lines", type=int, default=16_000_000)
     chosen = parser.parse_args()
     if chosen.time:
         time_here(*chosen.time)
@@ -181,6 +229,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         warm_up = write_criteo_like(folder / "warm-up.tsv", 1000)
+        sharing(folder, warm_up, chosen.gzipped_lines, chosen.rounds, write=chosen.write)
+        if chosen.only_workers:
+            return
         # The first run may have to compile the kernels, which takes memory of its own.
         training_memory(write_criteo_like(folder / "lines.tsv", 1000))
         titles = {"pandas": "`pandas.read_csv`, then `factorize`", "jagline": "Packing for `ctr`"}

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import toys
 from launched import JAGLINE, ctr_job, free_port, run_together
+from small_parts import IN_SMALL_PARTS, contents, log_in_files
 from toys import assert_same_bits
 
 import jagline as jl
@@ -277,3 +278,23 @@ def test_the_example_script_in_a_torch_trainer(example_alone, tmp_path, quiet_ra
     script = on_loopback_only(sys.executable, "-c", WITH_RAY, sys.executable, EXAMPLES / "ray_train.py")
     run_together((script, {"cwd": tmp_path, "env": quiet_ray}))
     assert_same_bits(tmp_path / "runs" / "own-model", example_alone)
+
+
+@pytest.mark.long
+def test_packing_on_ray(tmp_path, quiet_ray):
+    job = [*IN_SMALL_PARTS, "pack", "ctr", log_in_files(tmp_path / "log"), "--label", "click", "--json", "--out"]
+    run_together(([*job, tmp_path / "alone"], {}))
+    submit = on_loopback_only(sys.executable, "-c", WITH_RAY, *job, tmp_path / "store", "--workers", 2, "--ray")
+    ((out, _),) = run_together((submit, {"env": quiet_ray}))
+    assert '"rows": 3000' in out and contents(tmp_path / "store") == contents(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("caches", ["aa", pytest.param("ab", marks=pytest.mark.long)])
+def test_launched_training_packs_together_if_the_cache_is_shared(tmp_path, command, caches):
+    job = ["train", "ctr", "--train", log_in_files(tmp_path / "log"), "--valid", log_in_files(tmp_path / "valid", 1)]
+    job += ["--label", "click", "--steps", 3, "--exact", "--model", "deepfm", "--no-statistics", "--out"]
+    places = [{"env": slurm(rank)["env"] | {"JAGLINE_CACHE": str(tmp_path / each)}} for rank, each in enumerate(caches)]
+    results = run_together(*(([*IN_SMALL_PARTS, *job, tmp_path / "run"], place) for place in places))
+    assert sum(err.count(" on 2 workers\n") for _, err in results) == (2 if caches == "aa" else 0)
+    run_together(([*IN_SMALL_PARTS, *job, tmp_path / "alone"], {}))
+    assert_same_bits(tmp_path / "run", tmp_path / "alone")

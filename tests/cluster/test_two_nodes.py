@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from launched import JAGLINE, ctr_job, running
+from launched import JAGLINE, ctr_job, run_together, running
+from small_parts import IN_SMALL_PARTS, contents, log_in_files
 from toys import assert_same_bits, logged_steps, wait_for
 
 import jagline as jl
@@ -111,3 +112,14 @@ def test_an_elastic_job_goes_on_with_fewer_nodes_when_one_is_killed(nodes, job, 
     assert starts[0] == "worker 0 of 4 starts at step 0"
     assert starts[-1].startswith("worker 0 of 2 starts at step")
     assert not starts[-1].endswith("step 0")
+
+
+def test_packing_on_two_nodes_with_caches_of_their_own(nodes, tmp_path):
+    job = [*IN_SMALL_PARTS, "pack", "ctr", log_in_files(tmp_path / "log"), "--label", "click", "--out"]
+    run_together(([*job, tmp_path / "alone"], {}))
+    place, agents = ["--nnodes", 2, "--master-addr", nodes[0].address, "--master-port", 29500], []
+    for rank, node in enumerate(nodes):
+        command, how = torchrun(node, subprocess.PIPE, *place, "--node-rank", rank, *job, tmp_path / "store")
+        agents.append((command, {"env": how["env"] | {"JAGLINE_CACHE": str(tmp_path / f"cache-{rank}")}}))
+    assert [out.count("3000") + out.count("3,000") for out, _ in run_together(*agents)] == [1, 0]
+    assert contents(tmp_path / "store") == contents(tmp_path / "alone")

@@ -130,7 +130,6 @@ def pack(
             With `settle` they always are.
     """
     team, keep = source._team or Team(), keep or settle is not None
-    _make_shared_folder(out, team, is_needed=source._upload is None)
     _picker(source, encoder, [], Team(), copies=False)  # wrong options are refused before the rows are read
     with parsed_segments(source, encoder, team) as segments, temporary_folder() as scratch:
         divide = partial(_divide, source, encoder, segments, team, scratch, carried)
@@ -140,6 +139,9 @@ def pack(
             if source.part["side"] == "train":
                 say(f"many rows of {source.name} are copies of others, so each is held out together with its copies")
             picker, carrying = divide(copies=True)
+        with team.agreeing(), explaining_os_errors(f"write {out}"):
+            if not team.rank:
+                out.mkdir(parents=True, exist_ok=True)
         if keep and picker:
             _keep_held_out(out, encoder, segments, team, Segment.KEPT if picker.side == "valid" else Segment.HELD_OUT)
         write_segments(scratch, encoder, ((rows, np.ones(len(rows), bool)) for rows in carrying.rest(team)))
@@ -172,18 +174,6 @@ def pack(
     for warning in check.warnings() if settle else ():
         say(f"warning: {warning}")
     return Packed(encoder, store, check)
-
-
-def _make_shared_folder(out: Path, team: Team, *, is_needed: bool) -> None:
-    with team.agreeing(), explaining_os_errors(f"write {out}"):
-        if not team.rank:
-            out.mkdir(parents=True, exist_ok=True)
-    with team.agreeing():
-        if is_needed and not out.is_dir():
-            raise JaglineError(
-                f"worker {team.rank} does not see the folder in which worker 0 writes the store; give --out a folder "
-                "that all the machines share, or a URL"
-            )
 
 
 def _picker(source: Source, encoder: Encoder, segments: Sequence[Segment], team: Team, *, copies: Any) -> Picker | None:

@@ -120,8 +120,15 @@ def pack_on(
         with guarding_inputs(), _following(team), ExitStack() as stack:
             with team.agreeing():
                 folder = "" if team.rank else str(stack.enter_context(store_target(out, overwrite=overwrite)))
+            folder = team.broadcast(folder)
+            with team.agreeing():
+                if url is None and not Path(folder).is_dir():
+                    raise JaglineError(
+                        f"worker {team.rank} does not see what worker 0 writes at {out}; give --out a folder that all "
+                        "the machines share, or a URL"
+                    )
             upload = Upload(url, overwrite) if url and team.size > 1 else None
-            return len(pack(recipe, paths, Path(team.broadcast(folder)), options, like, _team=team, _upload=upload))
+            return len(pack(recipe, paths, Path(folder), options, like, _team=team, _upload=upload))
         return None
 
     url = place if isinstance(place := locate(out), str) else None
