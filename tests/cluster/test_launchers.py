@@ -289,7 +289,8 @@ def test_packing_on_ray(tmp_path, quiet_ray):
     assert '"rows": 3000' in out and contents(tmp_path / "store") == contents(tmp_path / "alone")
 
 
-@pytest.mark.parametrize("caches", ["aa", pytest.param("ab", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("caches", ["aa", "ab"])
 def test_launched_training_packs_together_if_the_cache_is_shared(tmp_path, command, caches):
     job = ["train", "ctr", "--train", log_in_files(tmp_path / "log"), "--valid", log_in_files(tmp_path / "valid", 1)]
     job += ["--label", "click", "--steps", 3, "--exact", "--model", "deepfm", "--no-statistics", "--out"]

@@ -25,6 +25,7 @@ def test_processes_that_share_no_folder_resume_a_remote_run(tmp_path, bucket, co
     assert_same_bits(jl.Run(f"{bucket}/run").path, tmp_path / "alone")
 
 
+@pytest.mark.long
 def test_workers_that_share_no_folder_pack_to_a_url(tmp_path, bucket, s3):
     def start(rank):
         place = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}

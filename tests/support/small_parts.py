@@ -14,7 +14,7 @@ def shrink(set=setattr):
     for module, name, value in [
         ("formats._pieces", "LEAST_BYTES", 12_000),
         ("features._reader", "BLOCK_BYTES", 4_000),
-        ("features._parts", "SEGMENT_IDS", 150),
+        ("features._parts", "SEGMENT_IDS", 300),
         ("features._vocabulary", "IDS_MERGED_AT_ONCE", 1000),
         ("features._samples", "_MOST_KEPT_ROWS", 500),
         ("pipeline._packing", "WORTH_WORKERS", 0),

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from jagline.util._files import check_files, checksum, files_in, read_versioned, write_json
@@ -25,8 +25,10 @@ def checksums_of(folder: Path) -> dict[str, str | None]:
     }
 
 
-def list_contents(folder: Path) -> None:
-    write_json(folder / CONTENTS, {"format": "jagline-contents", "version": _VERSION, "files": checksums_of(folder)})
+def list_contents(folder: Path, elsewhere: Iterable[str] = ()) -> None:
+    """`elsewhere` are the names of shards that may have been uploaded already."""
+    files = dict(sorted((checksums_of(folder) | dict.fromkeys(elsewhere)).items()))
+    write_json(folder / CONTENTS, {"format": "jagline-contents", "version": _VERSION, "files": files})
 
 
 def check_contents(folder: Path) -> None:

@@ -349,7 +349,7 @@ def store_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
     if isinstance(url := locate(path), str):
         with publishing(url, overwrite=overwrite) as local:
             yield local
-            list_contents(local)
+            list_contents(local, (shard.file for shard in Manifest.load(local).shards))
         return
     check_target(Path(path), overwrite=overwrite)
     with staged_folder(Path(path)) as staging, naming(str(path), staging):
