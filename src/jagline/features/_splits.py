@@ -125,7 +125,7 @@ class Picker:
         """Call after the last row, with the numbers of this worker's usable rows and of those that were picked."""
         part, team = self._part, self._team
         rows, kept, self._moved = np.sum(team.gathered([rows, kept, self._moved]), axis=0).tolist()
-        for state in filter(None, team.collected(self._contents and vars(self._contents))[1:]):
+        for state in filter(None, team.collected(vars(self._contents) if self._contents else None)[1:]):
             other = with_state(RowSample(0, 0), state)
             if self._contents is None:
                 self._contents = other

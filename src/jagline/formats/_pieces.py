@@ -24,7 +24,7 @@ from jagline.formats._tables import is_typed_table, text_kind
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
 
-LEAST_BYTES, _MOST_BYTES = 32 << 20, 256 << 20  # of a part, unless it is all the input, or a file that cannot be cut
+LEAST_BYTES, _MOST_BYTES = 64 << 20, 256 << 20  # of a part, unless it is all the input, or a file that cannot be cut
 _PARTS = 24  # within those bounds, since 2, 3, 4, 6 and 8 workers can share that many evenly
 _COMPRESSED, _USUAL_RATIO = (".gz", ".zst", ".bz2", ".xz", ".zip", ".tgz", ".parquet", ".parq", ".pq"), 4
 
