@@ -269,3 +269,15 @@ def test_several_outputs_in_a_list_are_not_taken_for_rows(train):
 
     with pytest.raises(jl.JaglineError, match="as a tuple"):
         jl.predict(Heads(), train)
+
+
+def test_predict_can_yield_each_batch_as_it_is_asked_for():
+    model, rows, seen = nn.Sequential(nn.Linear(3, 2), nn.Dropout()), torch.randn(100, 3), []
+    data, how = torch.utils.data.Subset(rows, range(100)), {"forward": lambda model, batch: model(batch), "batch_size": 3}
+    whole = jl.predict(model, data, **how)
+    model.register_forward_hook(lambda *_: seen.append(1))
+    first = next(batches := jl.predict(model, data, batches=True, **how))
+    assert len(seen) < 12 and model.training and torch.is_grad_enabled()
+    assert torch.equal(torch.cat([first, *batches]), whole)
+    with pytest.raises(jl.JaglineError, match="has its rows on axis 1"):
+        next(jl.predict(model, data, batches=True, batch_size=3, forward=lambda model, batch: model(batch).T))

@@ -20,7 +20,9 @@ def test_a_groups_influence_is_what_leaving_it_out_changes(metric):
         whole - target._evaluate(logits[kept], {name: each[kept] for name, each in columns.items()}.get)[metric]
         for kept in (groups != group for group in range(20))
     ]
-    assert np.bincount(groups, whole.influence())[:20] == pytest.approx(falls, abs=0.05 * np.abs(falls).max())
+    assert np.bincount(groups, whole.influence(slice(None)))[:20] == pytest.approx(
+        falls, abs=0.05 * np.abs(falls).max()
+    )
 
 
 def test_the_interval_of_a_mean_is_students_and_so_is_that_of_a_ratio_of_totals():

@@ -1,6 +1,6 @@
 """`eval`, `compare`, `predict` and `export`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,9 +12,8 @@ from jagline.pipeline._recipe import Scoring, names_code, recipe_of
 from jagline.runs._run import Run
 from jagline.runs._storage import is_run
 from jagline.util._errors import JaglineError
+from jagline.util._files import guarding_inputs
 from jagline.util._messages import say
-
-_GROUP_BYTES = 1 << 20
 
 
 def options_for(tokens: list[str]) -> type[Scoring]:
@@ -35,7 +34,8 @@ def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores. By default, the run's own test split.
         """
-        show(_scorer(open_whole(run), options).evaluate(paths or None), as_json=as_json)
+        if scores := _scorer(open_whole(run), options, shares=True).evaluate(paths or None):  # worker 0 has them
+            show(scores, as_json=as_json)
 
     return with_options(command, kind)
 
@@ -96,13 +96,16 @@ def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
         Args:
             run: The run folder, or an export.
             paths: Files, folders, globs, archives or stores.
-            out: A .csv, .jsonl or .parquet file.
+            out: A .csv, .jsonl or .parquet file; or, ending in /, a folder for a file of each part of the input.
         """
-        from jagline.formats import write_table
+        from jagline.pipeline._predictions import write_predictions
 
-        note_inputs([run, *paths])
-        scorer = _scorer(open_whole(run), options)
-        say(f"wrote {write_table(out, _in_groups(scorer, paths)):,} rows to {out}")
+        def write(scorer: Any, paths: list[str]) -> None:
+            with guarding_inputs():
+                note_inputs([run, *paths])
+                say(f"wrote {write_predictions(scorer, paths, out):,} rows to {out}")
+
+        _scorer(open_whole(run), options, shares=True)._on_team(write, paths)
 
     return with_options(command, kind)
 
@@ -160,25 +163,12 @@ def export(
     show({"export": out} | written.origin | ports | checked, as_json=as_json)
 
 
-def _scorer(source: Run | Export, scoring: Scoring) -> Any:
+def _scorer(source: Run | Export, scoring: Scoring, *, shares: bool = False) -> Any:
+    """With `shares`, a launcher's processes work together."""
     from jagline.pipeline._scorer import Scorer
 
     spare_imports(recipe := recipe_of(run_of(source)))
     kind = recipe.Scoring
     if not isinstance(scoring, kind):  # `options_for` could not read the export
         scoring = kind(**{name: value for name, value in vars(scoring).items() if hasattr(kind, name)})
-    return Scorer(source, scoring)
-
-
-def _in_groups(scorer: Any, paths: list[str]) -> Iterator[Any]:
-    """The predictions, with small batches joined, since each table becomes a row group of a Parquet file."""
-    import pyarrow as pa
-
-    tables, size = [], 0
-    for table in scorer.predict(scorer.encode(paths)):
-        tables.append(table)
-        if (size := size + table.nbytes) >= _GROUP_BYTES:
-            yield pa.concat_tables(tables)
-            tables, size = [], 0
-    if tables:
-        yield pa.concat_tables(tables)
+    return Scorer(source, scoring, _joins_launcher=shares)

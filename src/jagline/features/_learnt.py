@@ -123,7 +123,7 @@ def _come_back(keys: np.ndarray, labels: np.ndarray, is_mine: np.ndarray) -> flo
 
 def own_keys(rows: Store | MemoryStore) -> RowKeys:
     """Of the rows that were read, without any that were carried."""
-    return RowKeys.joined((rows._row_keys if isinstance(rows, MemoryStore) else load_keys(rows.path))[:1])
+    return RowKeys.joined((load_keys(rows.path) if isinstance(rows, Store) else rows._row_keys)[:1])
 
 
 def repeats(features: "Features", rows: Store | MemoryStore, learnt: Sequence[RowKeys]) -> dict[str, Any]:

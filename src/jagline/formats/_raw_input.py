@@ -122,6 +122,7 @@ class Source:
     _matches: list[Any] | None = None  # in a part: where its reader leaves the counts of side tables' matches
     _team: Any = None  # the `Team` whose workers all pack this source
     _upload: Any = None  # the `Upload` of their shards, if they go to object storage
+    _of_all_parts: dict[str, Any] = field(default_factory=dict, repr=False)  # what need be found out only once
     _share: RowShare | None = None
     _left_out: Mapping[str, set[int]] | None = None  # for `compare`: each file's lines that are not to be read
     _warned: set[str] = field(default_factory=set, repr=False)

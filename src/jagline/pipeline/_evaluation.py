@@ -29,6 +29,8 @@ def evaluation(scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
     """The task's scores as plain numbers, with `auc_low` and `auc_high` after a main metric `auc`, and `unknown`."""
     task, result = scorer.task, {}
     scores = task.evaluate(scorer, encoded)
+    if scorer._team.rank:
+        return {}
     main = next(iter(metric_names(task, scores)), None)
     for name, value in scores.items():
         result[name] = float(value) if isinstance(value, Estimate) else value
@@ -71,7 +73,7 @@ def by_folds(name: str, scored: Sequence[tuple[Any, Encoded, float]], rows: floa
     values = values[np.isfinite(values).all(1)]
     count = len(values)
     shifts = (values - values.mean(0)) * math.sqrt(share / count / (count - 1)) if count > 1 else values
-    return [Estimate(score, own.copy) for (_, _, score), own in zip(scored, shifts.T, strict=True)]
+    return [Estimate(score, own.__getitem__, count) for (_, _, score), own in zip(scored, shifts.T, strict=True)]
 
 
 def _score_on(scorer: Scorer, encoded: Encoded, mask: np.ndarray, name: str) -> float:

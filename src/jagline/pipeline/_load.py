@@ -44,14 +44,7 @@ class Model:
 
     def predict(self, rows: Any) -> Predictions:
         """The columns that `jagline predict` writes, in input order. The rows need no label."""
-        encoded = self._scorer.encode(rows)
-        with quiet_in_memory(encoded.store):
-            first, *others = self._scorer.predict(encoded)
-        predictions = Predictions(pa.concat_tables([first, *others]) if others else first)
-        predictions._count_unknown = encoded.unknown
-        if len(first) > _MOST_ROWS_KEPT or others or not isinstance(encoded.store, MemoryStore):
-            predictions._count_unknown = predictions.unknown.copy  # so that the encoded rows are let go
-        return predictions
+        return self._scorer._on_team(_predicted, rows)
 
     __call__ = predict
 
@@ -99,6 +92,17 @@ class Model:
     def __repr__(self) -> str:
         run = self._scorer.run
         return f"Model({run.settings['recipe']}, {str(run.url or run.path)!r})"
+
+
+def _predicted(scorer: Scorer, rows: Any) -> Predictions:
+    encoded = scorer._encode(rows, streamed=True)
+    with quiet_in_memory(encoded.store):
+        first, *others = [*scorer.predict(encoded)] or [pa.table({})]  # only worker 0 gets any
+    predictions = Predictions(pa.concat_tables([first, *others]) if others else first)
+    predictions._count_unknown = encoded.unknown
+    if len(first) > _MOST_ROWS_KEPT or others or not isinstance(encoded.store, MemoryStore):
+        predictions._count_unknown = predictions.unknown.copy  # so that the encoded rows are let go
+    return predictions
 
 
 def load(run: PathLike | Run, *, checkpoint: int | PathLike | None = None, **options: Any) -> Model:

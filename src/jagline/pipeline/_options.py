@@ -48,6 +48,10 @@ class Scoring(Files):
 
     workers: int = 1
     """Processes that share the rows."""
+    ray: str | None = None
+    """Run the workers on the Ray cluster at this address."""
+    split_tables: bool | None = None
+    """Give no process a whole copy of the model's tables. By default, as in training."""
     device: str = "auto"
     """auto, cpu, cuda, or GPUs such as 0,1."""
     batch_size: int | None = None

@@ -145,6 +145,10 @@ class PackingSteps:
         """A fast path of `in_memory` for dicts with these keys. It returns None for rows that it cannot encode."""
         return lambda rows: None
 
+    def _stream_encoder(self, source: Source) -> Any:
+        """For a task that `_streams`: an object like `StreamEncoder`."""
+        raise NotImplementedError
+
     def _save_tables(self, folder: Path) -> None:
         """Put the newer side tables of `export --join` into an export's copy of the run's files."""
 

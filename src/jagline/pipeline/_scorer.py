@@ -5,19 +5,22 @@ An export can be scored without torch, so whatever needs torch is imported where
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 import jagline as jl
-from jagline.exporting._folder import RANKING_MODEL, Export, run_of
+from jagline.cluster._team import Team, Workers
+from jagline.exporting._folder import RANKING_MODEL, Export, open_whole, run_of
 from jagline.exporting._form import OnnxForm, OnnxModel, feed_for
 from jagline.formats import MemoryRows
 from jagline.formats._raw_input import Source, paths_or_rows
@@ -28,17 +31,20 @@ from jagline.pipeline._evaluation import MOST_LEARNT, evaluation
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
+from jagline.pipeline._streams import RawRows, StoredRows
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task, as_arrays
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
 from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError, require_count
 from jagline.util._machine import return_free_memory
-from jagline.util._messages import quietly, say
+from jagline.util._messages import one_command, quietly, say
 
 if TYPE_CHECKING:
     import torch
     from torch import nn
+
+T = TypeVar("T")
 
 _MOST_KEY_SETS = 100
 _TRIM_SECONDS = 2
@@ -53,7 +59,11 @@ class Scorer:
         is_export: Whether the model runs in onnxruntime.
     """
 
-    def __init__(self, source: Run | Export, scoring: Any, _module: nn.Module | None = None) -> None:
+    _split_tables: Any = None  # the `Tables` of a team's worker
+
+    def __init__(
+        self, source: Run | Export, scoring: Any, _module: nn.Module | None = None, *, _joins_launcher: bool = False
+    ) -> None:
         require_count("batch_size", scoring.batch_size)
         require_count("workers", scoring.workers)
         self._export = export = source if isinstance(source, Export) else None
@@ -69,7 +79,14 @@ class Scorer:
             self._onnx = OnnxModel(export.encoded_model, self.form) if export else None
             ranking = export and (export.path / RANKING_MODEL).exists() and self.form._ranking  # older exports lack it
             self._ranking_model = OnnxModel(export.path / RANKING_MODEL, ranking) if export and ranking else None
-        self._module = None if export else self._trained_model(_module)
+        self._module, self._team = _module, Team()
+        self._workers = Workers(scoring.workers, scoring.ray, self._scoring.device)
+        is_shared = scoring.workers > 1 or scoring.ray or (_joins_launcher and self._workers.are_launched)
+        self._is_shared = bool(is_shared and self.task._streams)
+        if scoring.ray and not self._is_shared:
+            raise JaglineError("--ray shares out the files of ctr, without --importance; here, use --workers alone")
+        if not (export or self._is_shared):  # workers load it themselves
+            self.model = self._trained_model()
         self._packer, self._training_columns = Packer(recipe), training_columns(run)
         self._warned: set[str] = set()
         self._dict_encoders: dict[Any, Any] = {}
@@ -78,7 +95,7 @@ class Scorer:
     @cached_property
     def model(self) -> Any:
         """The trained model. For an export, a module that calls onnxruntime."""
-        return self._onnx.as_module() if self._onnx else self._module
+        return self._onnx.as_module() if self._onnx else self._trained_model()
 
     @cached_property
     def device(self) -> torch.device:
@@ -100,56 +117,118 @@ class Scorer:
 
     def encode(self, data: Any, *, labelled: bool = False) -> Encoded:
         """Encode paths of files or stores, through the cache, or rows in memory, without writing or printing."""
-        return self._encode(data, self.task.preprocessor, labelled=labelled)
+        return self._encode(data, labelled=labelled)
 
-    def _encode(self, data: Any, preprocessor: Any, *, labelled: bool = False) -> Encoded:
-        """`preprocessor` is the task's own, or another that the task keeps for good."""
+    def _encode(
+        self, data: Any, preprocessor: Any = None, *, labelled: bool = False, streamed: bool = False
+    ) -> Encoded:
+        """`preprocessor` is one that the task keeps for good. `streamed` rows go by once, if the task allows it."""
+        preprocessor, streamed = preprocessor or self.task.preprocessor, streamed and self.task._streams
         dicts = [data] if type(data) is dict else data
         are_dicts = not labelled and type(dicts) is list and set(map(type, dicts)) == {dict}
         keys = frozenset().union(*dicts) if are_dicts else None
         # The first dicts with given keys take the usual way, which checks their columns. Later ones take a fast path.
         fast_path = self._dict_encoders.get(kind := (keys, id(preprocessor)))
         if fast_path is None or (store := fast_path(dicts)) is None:
-            store = self._store_of(given := paths_or_rows(data), preprocessor, labelled)
+            store = self._store_of(given := paths_or_rows(data), preprocessor, labelled, streamed)
         if keys is not None and fast_path is None and len(self._dict_encoders) < _MOST_KEY_SETS:
             source = Source(options=self._scoring, purpose="predict")
             self._dict_encoders[kind] = preprocessor._dict_encoder(keys, source)
         if store is None:
             return Encoded(MemoryStore(self.task.schema.empty_table()))
         with quiet_in_memory(store):
-            encoded = self.task.encoded(store)
+            encoded = self._in_parts(store) if streamed else self.task.encoded(store)
         return replace(encoded, _paths=given) if labelled and isinstance(given, list) else encoded
+
+    def _in_parts(self, store: Any) -> Encoded:
+        encoded = self.task.encoded(store)
+        if isinstance(store, MemoryStore):
+            return encoded
+        parts = store if isinstance(store, RawRows) else StoredRows(store, self._batch_size(encoded), self._team)
+        if self._split_tables is not None:
+            parts.serve = self._split_tables.serve_until_finished
+        return replace(encoded, _parts=parts)
 
     def predict(self, encoded: Encoded) -> Iterator[pa.Table]:
         """The predictions as they come, in input order. There is at least one table."""
-        for batch in self.task.predictions(self, encoded) if len(encoded.store) else [self.task.schema.empty_table()]:
+        yield from encoded._in_order(self._tables(encoded))
+
+    def _tables(self, encoded: Encoded) -> Iterator[pa.Table]:
+        """This worker's predictions."""
+        is_empty = not isinstance(encoded.store, RawRows) and not len(encoded.store)
+        for batch in [self.task.schema.empty_table()] if is_empty else self.task.predictions(self, encoded):
             yield (
                 batch if isinstance(batch, pa.Table) else pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
             )
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""
+        return self._on_team(Scorer._evaluate, data)
+
+    def _evaluate(self, data: Any) -> dict[str, Any]:
         if data is None:
             if getattr(self._scoring, "join", None):
                 raise JaglineError("the run's own test split was looked up in training; for --join, give its raw files")
             self._check_not_replaced()
-            encoded = self.task.encoded(own_test_split(self.run))
+            encoded = (self._in_parts if self.task._streams else self.task.encoded)(own_test_split(self.run))
         else:
-            encoded = self.encode(data, labelled=True)
+            encoded = self._encode(data, labelled=True, streamed=True)
         if isinstance(encoded.store, MemoryStore) and not len(encoded.store):
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quiet_in_memory(encoded.store):
-            if (share := self.task.learnt_share(encoded)) > MOST_LEARNT:
+            scores = evaluation(self, encoded)
+            if self._team.rank == 0 and (share := self.task.learnt_share(encoded)) > MOST_LEARNT:
                 say(
                     f"warning: the model has learnt from {share:.0%} of the rows that it is scored on, so these scores "
                     "are too good; score rows that it has not trained on"
                 )
-            return evaluation(self, encoded)
+            return scores
+
+    def _on_team(self, work: Callable[[Scorer, Any], T], data: Any) -> T:
+        """Call `work` with a scorer and `data`: here, or in each of the workers that share the files."""
+        if not self._is_shared:
+            return work(self, data)
+        data = list(data) if isinstance(data, Iterator) else data
+        if isinstance(paths := None if data is None else paths_or_rows(data), MemoryRows):
+            return work(self, data)
+        sent = _Sent(self)
+
+        def job(team: Team) -> T:
+            with one_command(), quietly() if team.rank else nullcontext():
+                sent.scorer._join(team, paths)
+                return work(sent.scorer, paths)
+
+        return self._workers.run(job, Path.cwd())
+
+    def _join(self, team: Team, paths: Any) -> None:
+        self._team, self._scoring = team, replace(self._scoring, workers=1)
+        model = self._export.description.get("files") if self._export else self.run._summary
+        if len(set(team.gathered(json.dumps([model, paths, self._scoring.batch_size, self._scoring.checkpoint])))) > 1:
+            raise JaglineError(
+                "the workers share out the files among themselves, but they have different models, paths or options; "
+                "give them all the same"
+            )
+        if team.size > 1 and not self.is_export:
+            from jagline.runs._weights import start_split_tables
+            from jagline.tables._tables import Tables
+
+            self.device = team.group.device
+            self.model = self._trained_model().requires_grad_(False)
+            self._split_tables = Tables(self.model, None, team.group, 0, exact=False)
+            start_split_tables(self.model, self._split_tables, self._weights)
+
+    @property
+    def _place(self) -> str:
+        return self._export.name if self._export else self.run.url or str(self.run.path.absolute())
+
+    @cached_property
+    def _weights(self) -> Path:
+        return self.run._checked_weights(self._scoring.checkpoint)
 
     def stream(self, encoded: Encoded, model: nn.Module | None = None) -> Iterator[tuple[pa.RecordBatch, Any]]:
         """Each batch's stored rows, with what the model, or a module around it, gives for them on the CPU."""
         batches, on_disk = self._batches(encoded), not isinstance(encoded.store, MemoryStore)
-        if on_disk and self._scoring.workers > 1:
+        if on_disk and self._scoring.workers > 1 and encoded._parts is None:
             return zip(batches, self._on_workers(encoded, self.model if model is None else model), strict=True)
         if self._onnx and encoded.arrays and model is None:
             prepare, run = encoded.arrays, self._onnx.on_arrays
@@ -218,19 +297,26 @@ class Scorer:
         if not is_same:
             raise JaglineError(f"{self.run.url or self.run.path} was replaced while it was in use; load it again")
 
-    def _trained_model(self, model: nn.Module | None) -> Any:
-        """`model` is given at the end of training, which has one with the kept weights."""
+    def _trained_model(self) -> Any:
+        """Split tables are left to a team's workers. In one process they stay in the file, which is mapped."""
         import torch
 
-        if model is None:
-            with torch.random.fork_rng([]):
-                model = self.task.build_model()
-            self.run.load_weights(model, checkpoint=self._scoring.checkpoint)
+        from jagline.runs._weights import load_weights, map_split_tables
+        from jagline.tables._embedding import splitting_tables
+
+        if self._module is not None:  # at the end of training, which has one with the kept weights
+            return self._module.to(self.device).eval()
+        if (split := self._scoring.split_tables) is None:
+            split = self.run._summary.get("split_tables", False)
+        with torch.random.fork_rng([]), splitting_tables(split):
+            model = self.task.build_model()
+        load_weights(model, self._weights)
+        if self._team.size == 1:
+            map_split_tables(model, self._weights)
+        self._check_not_replaced()
         return model.to(self.device).eval()
 
-    def _store_of(
-        self, given: list[str] | MemoryRows, preprocessor: Any, labelled: bool
-    ) -> jl.Store | MemoryStore | None:
+    def _store_of(self, given: list[str] | MemoryRows, preprocessor: Any, labelled: bool, streamed: bool) -> Any:
         """None for no rows in memory."""
         how: dict[str, Any] = {
             "purpose": "evaluate" if labelled else "predict",
@@ -238,7 +324,10 @@ class Scorer:
         }
         if isinstance(given, list):
             with self._reading():
-                return self._packer.rows(self._packer.source(given, self._scoring, **how), preprocessor)
+                source = self._packer.source(given, self._scoring, **how)
+                if source.stores or not streamed:
+                    return self._packer.rows(source, preprocessor)
+            return RawRows(source, preprocessor._stream_encoder(source), self._team, self._reading)
         if not len(given):
             return None
         with quietly():
@@ -265,6 +354,21 @@ class Scorer:
         batches = _BatchesAsRows(encoded.store, encoded.transform, self._bounds(encoded))
         how = {"workers": self._scoring.workers, "device": self._scoring.device}
         return jl.predict(model, batches, batch_size=1, forward=lambda model, batch: [model(batch)], **how)
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """A scorer for a worker. Another process opens the run itself, so that no weights are sent."""
+
+    scorer: Scorer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (self.scorer._place, self.scorer._scoring)
+
+
+def _reopened(place: str, scoring: Any) -> _Sent:
+    with quietly():  # the caller has said all that opening it says
+        return _Sent(Scorer(open_whole(place), scoring))
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from itertools import pairwise
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from jagline.pipeline._preprocessor import Splits
     from jagline.pipeline._scorer import Scorer
+    from jagline.pipeline._streams import Parts
 
 OptionsT = TypeVar("OptionsT")
 BATCH_ENTRIES = 1 << 20  # about 200 MB of working memory, if an entry is one small vector that is looked up
@@ -60,6 +61,7 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
     _main_metric: str | None = None  # by default the first that `evaluate` gives
     _has_ids = False  # so `eval` gives `unknown`, even if it is empty
     _answer_columns: Sequence[str] = ("label",)  # those that every run's preprocessor would write alike
+    _streams = False  # it scores raw files as they are read, and workers share them: see `Encoded._parts`
     _reads_any_store = False  # whichever run's preprocessor wrote it
 
     def __init__(
@@ -183,12 +185,17 @@ class Encoded:
     arrays: Callable[[pa.RecordBatch], dict[str, Any]] | None = None
     _paths: Sequence[str] = ()  # from which labelled rows were read
     _same_rows: Sequence[jl.Store | MemoryStore] = ()  # in `compare`, each model's store
-    _own_columns: Sequence[str] = ()  # those that are not shared even there
     _users: Callable[[], np.ndarray | None] = lambda: None  # a number for each row's user
+    _parts: Parts | None = None  # if the rows go by once, and this worker gets only some
+    _found: dict[str, Any] = field(default_factory=dict)  # `groups`, if `evaluate` has kept them as they went by
+
+    def _in_order(self, own: Iterable[pa.Table]) -> Iterable[pa.Table]:
+        """From the tables that each worker makes of its batches, those of all the rows, for worker 0."""
+        return own if self._parts is None else self._parts.in_order(own)
 
     def _column(self, name: str) -> np.ndarray | None:
         """A whole column of numbers, if there is one. In `compare` both models get that of the first which has it."""
-        for store in self._same_rows if self._same_rows and name not in self._own_columns else [self.store]:
+        for store in self._same_rows or [self.store]:
             if name in store.schema:
                 parts = [as_arrays(batch).get(name) for batch in store.batches([name])]
                 return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else None  # type: ignore[arg-type]
@@ -196,6 +203,8 @@ class Encoded:
 
     def _groups(self) -> np.ndarray | None:
         """Each row's group or else its user, if it has one."""
+        if self._found and not self._same_rows:
+            return self._found["groups"]
         groups = self._column("group")
         if groups is None and "position" in self.store.schema:  # the rows of a log
             return self._column("history")
@@ -205,7 +214,8 @@ class Encoded:
         self, size: int, most_entries: int = BATCH_ENTRIES, *, padded: bool = False
     ) -> Iterator[pa.RecordBatch]:
         """The rows in order, `size` at a time, or fewer where they have too many entries."""
-        for rows in _regrouped(self.store.batches(), size):
+        parts = [self.store.batches()] if self._parts is None else map(self._parts.read, self._parts.own)
+        for rows in chain.from_iterable(_regrouped(part, size) for part in parts):
             if len(rows) == 1:
                 yield rows
             else:

@@ -22,6 +22,7 @@ from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, TABLE, VERSION
 from jagline.features._side_table import SideTable
 from jagline.features._splits import Part, Picker
+from jagline.features._streaming import StreamEncoder
 from jagline.features._targets._target import tasks_of
 from jagline.features._timestamps import shown_moment
 from jagline.features.kinds import NotPlain
@@ -137,6 +138,10 @@ class FeaturePreprocessor(Preprocessor):
             return None
 
         return encode
+
+    def _stream_encoder(self, source: Source) -> StreamEncoder:
+        self._skipping(source)
+        return StreamEncoder(self.features._encoder)
 
     def _leave_users_out(self, folder: Path) -> None:
         """Any column may hold users' ids, and scoring needs only their hashes."""

@@ -55,6 +55,7 @@ from jagline.runs._weights import (
     tensor_places,
     write_whole,
 )
+from jagline.tables._embedding import split_tables
 from jagline.tables._tables import Tables
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
@@ -206,6 +207,8 @@ def numbered_tensors(tree: Any) -> tuple[Any, dict[str, Tensor]]:
 class Checkpoints:
     """A run's `checkpoints/` and `best/` folders, and the kept model that is published from them."""
 
+    has_split_tables: bool | None = None  # for the summary, which by default keeps what it says
+
     def __init__(self, run: Path, stream: TensorStream = lambda tensor: None) -> None:
         self._run, self._stream = run, stream
         self._folder = run / CHECKPOINTS
@@ -315,6 +318,10 @@ class Checkpoints:
             link_or_copy(source, draft)
         scores = {name: value if math.isfinite(value) else None for name, value in best.scores.items()} if best else {}
         summary = {"step": progress.step, "total_steps": progress.total_steps, "finished": progress.finished}
+        if self.has_split_tables is None:
+            with suppress(JaglineError):
+                self.has_split_tables = read_versioned(self._run / SUMMARY, "summary", VERSION).get("split_tables")
+        summary |= {"split_tables": True} if self.has_split_tables else {}
         kept = {"kept_step": best.step if best else progress.step, "metrics": scores, "checksum": digest}
         if self._has_frozen_file and whole:
             kept |= {"checksum": self._write_whole(digest), "trained_checksum": digest}
@@ -458,6 +465,7 @@ class Saver:
         """`state()` gives the optimiser's layout and tensors, as `optimizer_tensors` does."""
         self._storage, self._model, self._state = storage, model, state
         self._checkpoints = Checkpoints(storage.folder, stream)
+        self._checkpoints.has_split_tables = bool(split_tables(model))
         self._frozen = FrozenFile(storage.folder, stream)
         self._thread = ThreadPoolExecutor(1, "jagline-save")
         self._pending: dict[str, Future[None]] = {}  # at most one best model and one checkpoint

@@ -156,6 +156,15 @@ def load_weights(model: nn.Module, path: Path, *, partly: bool = False, split_to
     return missing
 
 
+def map_split_tables(model: nn.Module, path: Path) -> None:
+    """Make split tables whole ones whose rows stay in the file. The system caches those that it has room for."""
+    if tables := split_tables(model):
+        saved = load_tensors(path)
+        for name, table in tables.items():
+            if table.split:  # unless it shares its weight with an earlier one
+                torch.utils.swap_tensors(table.weight, nn.Parameter(saved[saved_name(name)].to(table.weight.dtype)))
+
+
 def start_split_tables(model: nn.Module, tables: Tables, path: Path | None) -> None:
     """Have the owners of split tables read their rows from a weights file, or initialise those that it lacks."""
     places = tensor_places(path) if path is not None and tables.sharded else {}

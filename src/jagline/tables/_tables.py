@@ -79,14 +79,14 @@ class Tables:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: optim.Optimizer,
+        optimizer: Any,
         everyone: Group,
         servers: int,
         *,
         exact: bool,
         frozen_too: bool = False,
     ) -> None:
-        """`frozen_too` includes frozen tables, for a job whose hooks may unfreeze them."""
+        """`frozen_too` includes frozen tables, for a job whose hooks may unfreeze them. Scoring has no optimiser."""
         self._optimizer, self._everyone, self._exact = optimizer, everyone, exact
         self._backends, self._rounds = Backends(everyone.device), Rounds(everyone, servers)
         self._modules: list[Embedding] = []
@@ -169,7 +169,8 @@ class Tables:
         if not (isinstance(module, Embedding) and module.split):
             # On a GPU the exact norm would cost a wait, and the plain one is the same on any number of workers.
             return LocalTable(weight, kernels, decay, exact_norm=self._exact and not is_asynchronous(device))
-        self._optimizer.state.pop(weight, None)
+        if self._optimizer is not None:
+            self._optimizer.state.pop(weight, None)
         if self._everyone.rank in (owners := self._rounds.owner_ranks):
             owner = owners.index(self._everyone.rank)
             self._rounds.shards.append(

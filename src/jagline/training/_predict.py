@@ -1,7 +1,9 @@
 """`predict` and `evaluate`: a model over a whole set, outside training."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,6 +33,9 @@ from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import with_module_values
 from jagline.util._errors import JaglineError
 
+_REJECTED = "the transform rejected a batch, so predict cannot give an output for every row"
+_BATCHES_AT_ONCE = 8
+
 
 def predict(
     model: nn.Module,
@@ -41,16 +46,21 @@ def predict(
     transform: Transform | None = None,
     workers: int = 1,
     device: DeviceChoice = "auto",
+    batches: bool = False,
 ) -> Any:
     """The model's outputs for every row, in input order, on the CPU.
 
     Outputs may be tensors, `Ragged`, lists with an item per row, or dicts and tuples of these. A tensor whose second
     axis differs between batches is padded with -100. No rows give an empty tensor. `batch_size` is by default a
     DataLoader's own, or else 512.
+
+    With `batches`, the result is an iterator of each batch's outputs, which are computed as it advances.
     """
+    if batches and workers != 1:
+        raise JaglineError("batches=True scores in this process; leave out workers, or take all the outputs at once")
     plan = _plan_of(data, batch_size, "label", None)
     if not len(plan.source):
-        return torch.empty(0)
+        return iter(()) if batches else torch.empty(0)
     rows = len(plan.source)
     if plan.by_sampler is not None:
         rows = len(chosen := plan.by_sampler.all_rows(0))
@@ -61,9 +71,13 @@ def predict(
                 "if only some rows are wanted"
             )
 
+    if batches:
+        require_module(model)
+        return _each_batch(model, data, plan, transform, assign_devices(device, 1)[0], forward or call_model)
+
     def outputs(evaluated: EvaluationResult) -> Any:
         if len(evaluated.columns.rows) < rows:
-            raise JaglineError("the transform rejected a batch, so predict cannot give an output for every row")
+            raise JaglineError(_REJECTED)
         if transform is not None and _row_count(evaluated.outputs) < rows:
             _refuse_dropped_rows(plan, transform)
         return evaluated.outputs
@@ -80,6 +94,44 @@ def predict(
         keep_outputs=True,
         needs_output_per_row=True,
     )
+
+
+def _each_batch(
+    model: nn.Module, data: Any, plan: Plan, transform: Transform | None, device: torch.device, forward: Forward
+) -> Iterator[Any]:
+    """The caller's code runs between batches, and must find the model's mode and the generators as it left them."""
+    position, numbers, home = _position_of(model), range(plan.steps_in(0)), _home_of(model)
+    feed = Feed(plan, transform, 0, Group(device, Status()), settings_of(data).get("loaders", 0))
+    evaluator = Evaluator(model=model, feed=feed, forward=forward, keep_outputs=True, needs_output_per_row=True)
+    is_checked = False
+    try:
+        model.to(device)
+        with closing(feed.evaluation_batches(numbers, position.step, position.epoch)) as pieces:
+            for _ in numbers[::_BATCHES_AT_ONCE]:
+                with _scoring(model, plan, device, position):
+                    found = evaluator.outputs(islice(pieces, _BATCHES_AT_ONCE), position.step, position.epoch)
+                    if any(outputs is None for _, outputs in found):
+                        raise JaglineError(_REJECTED)
+                    if not is_checked and transform and any(_row_count(outputs) < rows for rows, outputs in found):
+                        _refuse_dropped_rows(plan, transform)
+                        is_checked = True
+                yield from (outputs for _, outputs in found)
+    finally:
+        model.to(home)
+
+
+@contextmanager
+def _scoring(model: nn.Module, plan: Plan, device: torch.device, position: Any) -> Iterator[None]:
+    with keeping_globals(device), sharing_cores(), fast_products(model, plan.batch_size), _progress.at(*position):
+        yield
+
+
+def _position_of(model: nn.Module) -> Any:
+    return _progress.after_fit.get(model, _progress.current.position)
+
+
+def _home_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
 
 
 def _plan_of(data: Any, batch_size: int | None, target: str, loss: Any) -> Plan:
@@ -157,20 +209,14 @@ def _run(
             if isinstance(module, nn.Module):
                 module.to(group.device)
         group.status.tick()
-        with (
-            keeping_globals(group.device),
-            sharing_cores(),
-            fast_products(model, plan.batch_size),
-            _progress.at(*position),
-        ):
+        with _scoring(model, plan, group.device, position):
             feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
             evaluated = Evaluator(model=model, feed=feed, **options).run(position.step, position.epoch)
             stop_signal = max(group.all_gather_object(group.status.stop_signal))
             return stop_signal, None if evaluated is None else result_of(evaluated)
 
     require_module(model)
-    devices, position = assign_devices(device, workers), _progress.after_fit.get(model, _progress.current.position)
-    home = next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
+    devices, position, home = assign_devices(device, workers), _position_of(model), _home_of(model)
     try:
         if workers > 1:
             parts = [model.cpu(), options["forward"], getattr(options.get("loss"), "function", None), transform]

@@ -17,9 +17,11 @@ from jagline.features._samples import ColumnSample
 from jagline.features._targets._label import Label, as_number, listed
 from jagline.formats._cells import MISSING, as_ids, shown
 from jagline.formats._chunk import NO, YES, Chunk
-from jagline.util._auc import auc_estimate
+from jagline.util._auc import auc, group_auc
+from jagline.util._blocks import GrowingArray, blocks
 from jagline.util._errors import JaglineError
-from jagline.util._estimates import Estimate, mean_of
+from jagline.util._estimates import Estimate
+from jagline.util._scored import Block, Scored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -94,29 +96,21 @@ class Binary(Label):
     def outcomes(self, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {self.name: labels}
 
-    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        names = ["auc", "logloss", *([] if groups is None else ["gauc"]), "calibration_error"]
-        if not len(outputs) or np.isnan(outputs).any():
-            return dict.fromkeys(names, Estimate(math.nan, outputs.copy))
-        chances = sigmoid(outputs)
-        # Most click scores lie near 0, so the bins hold equal counts.
-        bins = np.searchsorted(np.quantile(chances, np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS), chances)
-        signs = np.sign(np.bincount(bins, weights * (chances - labels)))  # so that each bin's error counts as positive
-        scores = {
-            "auc": auc_estimate(outputs, labels, None, weights),
-            "logloss": mean_of(np.logaddexp(0, outputs) - labels * outputs, weights, best=0),
-            "gauc": math.nan if groups is None else auc_estimate(outputs, labels, groups, weights),
-            "calibration_error": mean_of(signs[bins] * (chances - labels), weights, best=0),
-        }
-        return {name: scores[name] for name in names}
+    def scores(self, rows: Scored) -> dict[str, float]:
+        if not rows.are_numbers:
+            names = ["auc", "logloss", *([] if rows.groups is None else ["gauc"]), "calibration_error"]
+            return dict.fromkeys(names, Estimate.unknown())
+        logloss = rows.mean(lambda block: np.logaddexp(0, block.outputs) - block.labels * block.outputs, best=0)
+        by_group = {} if rows.groups is None else {"gauc": group_auc(rows)}
+        return {"auc": auc(rows), "logloss": logloss, **by_group, "calibration_error": _calibration_error(rows)}
 
-    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+    def references(self, rows: Scored) -> dict[str, float]:
         """The baseline gives every row the mean label."""
-        if not len(outputs):
+        if not len(rows.places):
             return dict.fromkeys(["baseline_logloss", "mean_score", "mean_label"], math.nan)
-        score, rate = (float(np.average(each, weights=weights)) for each in (sigmoid(outputs), labels))
+        score, rate = rows.mean(lambda block: sigmoid(block.outputs)), rows.mean(lambda block: block.labels)
         entropy = sum((-share * math.log(share) for share in (rate, 1 - rate) if share > 0), 0.0)
-        return {"baseline_logloss": entropy, "mean_score": score, "mean_label": rate}
+        return {"baseline_logloss": entropy, "mean_score": float(score), "mean_label": float(rate)}
 
     def validation_warning(self, labels: np.ndarray) -> str | None:
         if (labels > 0).any() and (labels < 1).any():
@@ -134,6 +128,31 @@ class Binary(Label):
 
     def describe(self) -> str:
         return self.name if self.test is None else f"{self.name} (positive if {self.test} {self.positive})"
+
+
+def _calibration_error(rows: Scored) -> Estimate:
+    """Most click scores lie near 0, so the bins hold equal counts."""
+    ordered = GrowingArray()
+    for block in blocks(rows.places):
+        ordered.add(rows.outputs[block])
+    (logits := ordered.array()).sort()
+    ranks = (len(logits) - 1) * (np.arange(1, _CALIBRATION_BINS) / _CALIBRATION_BINS)
+    lower, upper = (sigmoid(logits[rounded(ranks).astype(int)]) for rounded in (np.floor, np.ceil))
+    edges = lower + (upper - lower) * (ranks % 1)
+
+    def binned(block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return np.searchsorted(edges, chances := sigmoid(block.outputs)), chances - block.labels
+
+    def sums(block: Block) -> np.ndarray:
+        bins, errors = binned(block)
+        return np.bincount(bins, block.weights * errors, _CALIBRATION_BINS)
+
+    def signed(block: Block) -> np.ndarray:
+        bins, errors = binned(block)
+        return signs[bins] * errors
+
+    signs = np.sign(rows.total(sums))  # so that each bin's error counts as positive
+    return rows.mean(signed, best=0)
 
 
 def _rule(file: str, sample: ColumnSample, positive: str | None) -> tuple[str | None, str | None, str | None]:

@@ -18,7 +18,8 @@ from jagline.features._targets._label import Label, as_number, listed
 from jagline.formats._cells import shown
 from jagline.formats._chunk import Chunk
 from jagline.util._errors import JaglineError
-from jagline.util._estimates import Estimate, mean_of
+from jagline.util._estimates import Estimate
+from jagline.util._scored import Scored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -134,26 +135,33 @@ class Classes(Label):
     def outcomes(self, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {f"{self.name} {shown(self.classes[place])}": labels == place for place in self.commonest}
 
-    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        """A class that training lacked has the probability 0, so its rows count as wrong."""
-        if not len(outputs) or np.isnan(outputs).any():
-            return {"accuracy": Estimate(math.nan, labels.copy), "logloss": Estimate(math.nan, labels.copy, best=0)}
-        own = outputs[np.arange(len(labels)), labels.astype(np.int64)] - _log_sums(outputs)
+    def condensed(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """[rows, 2]: the confidence, which is negative where the chosen class is wrong, and the loss.
+
+        A class that training lacked has the probability 0, so its rows count as wrong.
+        """
+        sums = _log_sums(outputs)
+        own = outputs[np.arange(len(labels)), np.nan_to_num(labels).astype(np.int64)] - sums
         losses = np.where(labels == UNKNOWN_CLASS, _LARGEST_LOSS, np.minimum(-own, _LARGEST_LOSS))
+        return np.stack([np.where(outputs.argmax(1) == labels, 1, -1) * np.exp(outputs.max(1) - sums), losses], 1)
+
+    def scores(self, rows: Scored) -> dict[str, float]:
+        if not rows.are_numbers:
+            return {"accuracy": Estimate.unknown(), "logloss": Estimate.unknown(0)}
         return {
-            "accuracy": mean_of((outputs.argmax(1) == labels).astype(np.float64), weights),
-            "logloss": mean_of(losses, weights, best=0),
+            "accuracy": rows.mean(lambda block: block.outputs[:, 0] > 0),
+            "logloss": rows.mean(lambda block: block.outputs[:, 1], best=0),
         }
 
-    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+    def references(self, rows: Scored) -> dict[str, float]:
         """The baseline gives every row the classes' shares. `mean_score` is the mean confidence."""
-        if not len(outputs):
+        if not len(rows.places):
             return dict.fromkeys(["baseline_accuracy", "baseline_logloss", "mean_score", "unknown_class"], math.nan)
-        shares = self._weights_by_class(labels, weights) / weights.sum()
+        shares = rows.total(lambda block: self._weights_by_class(block.labels, block.weights)) / rows.weight
         return {
             "baseline_accuracy": float(shares.max()),
             "baseline_logloss": sum((-share * math.log(share) for share in shares.tolist() if share), 0.0),
-            "mean_score": float(np.average(np.exp(outputs.max(1) - _log_sums(outputs)), weights=weights)),
+            "mean_score": float(rows.mean(lambda block: np.abs(block.outputs[:, 0]))),
             "unknown_class": float(shares[0]),
         }
 

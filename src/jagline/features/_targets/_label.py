@@ -14,6 +14,7 @@ import pyarrow as pa
 from jagline.features._samples import ColumnSample
 from jagline.formats._cells import shown
 from jagline.formats._chunk import Chunk
+from jagline.util._scored import Scored
 
 # Packing and serving need no torch, so it is imported where it is used.
 if TYPE_CHECKING:
@@ -103,12 +104,16 @@ class Label(ABC):
         return {f"{self.name} above 0": labels > 0}
 
     @abstractmethod
-    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        """The metrics as `Estimate`s, which are NaN without rows. `groups` may be None."""
+    def scores(self, rows: Scored) -> dict[str, float]:
+        """The metrics as `Estimate`s, which are NaN without rows. The outputs are `condensed` ones."""
 
     @abstractmethod
-    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+    def references(self, rows: Scored) -> dict[str, float]:
         """What `eval` shows beside the `scores`, such as a baseline."""
+
+    def condensed(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """As much of the outputs, [rows, width], as the metrics need. It is kept for every row until they are known."""
+        return outputs[:, 0]
 
     def validation_warning(self, labels: np.ndarray) -> str | None:
         """What is amiss with the validation rows' labels, if anything."""

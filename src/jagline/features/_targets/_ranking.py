@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,8 +15,10 @@ from jagline.features._targets._binary import yes_or_no
 from jagline.features._targets._label import Label
 from jagline.features._targets._moments import Moments
 from jagline.formats._chunk import Chunk
+from jagline.util._blocks import blocks
 from jagline.util._errors import JaglineError
-from jagline.util._estimates import Estimate, mean_of
+from jagline.util._estimates import Estimate
+from jagline.util._scored import Block, Scored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,27 +80,23 @@ class Ranking(Label):
     def signals(self, labels: np.ndarray) -> np.ndarray:
         return self._standardised(labels)[:, None].astype(np.float32)
 
-    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        if groups is None:
-            raise JaglineError(f"{self.headline} needs the column 'group' beside the label")
-        if not len(outputs) or np.isnan(outputs).any():
-            return {
-                self.headline: Estimate(math.nan, outputs.copy),
-                self.criterion: Estimate(math.nan, outputs.copy, 0),
-            }
-        errors, numbers = outputs - self._standardised(labels), np.unique(groups, return_inverse=True)[1]
-        means = np.bincount(numbers, weights * errors) / np.bincount(numbers, weights)
-        return {
-            self.headline: ndcg(outputs, labels, weights, numbers, _DEPTH),
-            self.criterion: mean_of(np.square(errors - _FORGIVEN * means[numbers]), weights, best=0),
-        }
+    def scores(self, rows: Scored) -> dict[str, float]:
+        def losses(block: Block) -> tuple[np.ndarray, np.ndarray]:
+            errors = block.outputs - self._standardised(block.labels)
+            numbers = np.unique(block.groups, return_inverse=True)[1]
+            means = np.bincount(numbers, block.weights * errors) / np.bincount(numbers, block.weights)
+            return np.square(errors - _FORGIVEN * means[numbers]), block.weights
 
-    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        if rows.groups is None:
+            raise JaglineError(f"{self.headline} needs the column 'group' beside the label")
+        if not rows.are_numbers:
+            return {self.headline: Estimate.unknown(), self.criterion: Estimate.unknown(0)}
+        return {self.headline: ndcg(rows, _DEPTH), self.criterion: rows.mean_in_groups(losses, best=0)}
+
+    def references(self, rows: Scored) -> dict[str, float]:
         """The baseline gives every row the same score, which is as good as a random order."""
-        constant = np.full(len(labels), self.start(labels, weights))
-        return {
-            f"baseline_{name}": float(each) for name, each in self.scores(constant, labels, weights, groups).items()
-        }
+        constant = np.broadcast_to(float(rows.mean(lambda block: self._standardised(block.labels))), len(rows.labels))
+        return {f"baseline_{name}": float(each) for name, each in self.scores(replace(rows, outputs=constant)).items()}
 
     def decode(self, outputs: np.ndarray) -> list[Any]:
         return [self.mean + self.deviation * outputs]
@@ -109,12 +108,20 @@ class Ranking(Label):
         return (grades - self.mean) / self.deviation
 
 
-def ndcg(scores: np.ndarray, grades: np.ndarray, weights: np.ndarray, groups: np.ndarray, depth: int) -> Estimate:
+def ndcg(rows: Scored, depth: int) -> Estimate:
     """The mean over the groups, with gains of 2^grade - 1. A group with nothing relevant scores 1.
 
     As in LightGBM, a group weighs the mean of its rows' weights. Rows that tie share their places' discounts, as in
     scikit-learn; LightGBM leaves them in the file's order, which flatters a model if the file is sorted by grade.
     """
+    mean, groups = rows.mean_in_groups(partial(_ndcg_of_own_group, depth=depth)), np.asarray(rows.groups)
+    is_one_group = all((groups[block] == groups[rows.places[0]]).all() for block in blocks(rows.places))
+    return mean.changed(mean, math.nan, 1) if is_one_group else mean  # one group has no spread
+
+
+def _ndcg_of_own_group(block: Block, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, its group's NDCG, and its share of the group's weight."""
+    scores, grades, weights, groups = block
     _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     owners, gains = np.repeat(np.arange(len(sizes)), sizes), np.exp2(grades) - 1
     places = np.arange(len(owners)) - (np.cumsum(sizes) - sizes)[owners]
@@ -123,8 +130,5 @@ def ndcg(scores: np.ndarray, grades: np.ndarray, weights: np.ndarray, groups: np
     ties = np.cumsum((places == 0) | (scores[order] != np.roll(scores[order], 1))) - 1
     found = np.bincount(owners, gains[order] * (np.bincount(ties, discounts) / np.bincount(ties))[ties])
     best = np.bincount(owners, gains[np.lexsort((-gains, numbers))] * discounts)
-    mean = mean_of(
-        np.divide(found, best, out=np.ones(len(best)), where=best > 0), np.bincount(numbers, weights) / sizes
-    )
-    # One group has no spread.
-    return Estimate(mean, lambda: (mean.influence() / sizes)[numbers] * (1 if len(sizes) > 1 else math.nan))
+    each = np.divide(found, best, out=np.ones(len(best)), where=best > 0)
+    return each[numbers], (np.bincount(numbers, weights) / sizes**2)[numbers]

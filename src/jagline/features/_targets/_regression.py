@@ -13,8 +13,9 @@ from jagline.features._samples import ColumnSample
 from jagline.features._targets._label import Label, listed
 from jagline.features._targets._moments import Moments, rounded
 from jagline.formats._chunk import Chunk
+from jagline.util._blocks import blocks
 from jagline.util._errors import JaglineError
-from jagline.util._estimates import Estimate, mean_of
+from jagline.util._scored import Block, Scored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -125,25 +126,23 @@ class Regression(Label):
         inside = (bound for bound in bounds if self.lowest < bound < self.highest)
         return {f"{self.name} above {round(bound, digits):.15g}": labels > bound for bound in inside}
 
-    def scores(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
-        if not len(outputs):
-            return dict.fromkeys(["rmse", "mae"], Estimate(math.nan, outputs.copy, best=0))
-        errors = self.decode(outputs)[0] - labels
-        squared = mean_of(errors**2, weights)
-        rmse = math.sqrt(squared)
-        return {
-            "rmse": Estimate(rmse, lambda: squared.influence() / (2 * rmse or 1), best=0),
-            "mae": mean_of(np.abs(errors), weights, best=0),
-        }
+    def scores(self, rows: Scored) -> dict[str, float]:
+        def errors(block: Block) -> np.ndarray:
+            return np.abs(self.decode(block.outputs)[0] - block.labels)
 
-    def references(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, groups: Any) -> dict[str, float]:
+        rmse = math.sqrt(squared := rows.mean(lambda block: errors(block) ** 2))
+        return {"rmse": squared.changed(rmse, 1 / (2 * rmse or 1), best=0), "mae": rows.mean(errors, best=0)}
+
+    def references(self, rows: Scored) -> dict[str, float]:
         """The baseline gives every row the mean label."""
-        if not len(outputs):
+        if not len(rows.places):
             return dict.fromkeys(["baseline_rmse", "mean_score", "mean_label"], math.nan)
-        (moments := Moments()).add(labels, weights)
+        moments = Moments()
+        for block in map(rows.take, blocks(rows.places)):
+            moments.add(block.labels, block.weights)
         return {
             "baseline_rmse": math.sqrt(moments.squares / moments.weight),
-            "mean_score": float(np.average(self.decode(outputs)[0], weights=weights)),
+            "mean_score": float(rows.mean(lambda block: self.decode(block.outputs)[0])),
             "mean_label": float(moments.mean),
         }
 

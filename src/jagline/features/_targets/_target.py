@@ -17,8 +17,10 @@ from jagline.features._targets._label import TASKS, Label
 from jagline.features._targets._ranking import Ranking
 from jagline.formats._chunk import Chunk
 from jagline.formats._keys import hash_text
+from jagline.util._blocks import Places
 from jagline.util._errors import JaglineError
-from jagline.util._estimates import Estimate, average
+from jagline.util._estimates import average
+from jagline.util._scored import Scored
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -228,12 +230,26 @@ class Target:
         self, outputs: np.ndarray, column: Callable[[str], Any], *, with_references: bool = True
     ) -> dict[str, float]:
         """`metrics` in numpy, as `Estimate`s. `column` gives `label`, and `weight` and `group` or else None."""
-        groups, each, errors = column("group"), [], []
-        parts = zip(self._split(outputs), self._by_label(column("label"), column("weight")), strict=True)
-        for own, (label, kept, truth, weights) in parts:
-            given = (own[kept], truth, weights, None if groups is None else groups[kept])
-            scores = {name: _on_all_rows(score, kept, len(own)) for name, score in label.scores(*given).items()}
-            references = label.references(*given) if with_references or not self._are_alike else {}
+        columns = {name: column(name) for name in ("weight", "group")} | self._condensed(outputs, column("label"))
+        return self._scores(columns, range(len(outputs)), with_references=with_references)
+
+    def _condensed(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+        """What `_scores` needs of the outputs and the labels. Those of several batches can be joined."""
+        matrix = np.asarray(labels).reshape(len(labels), len(self.labels))
+        each = enumerate(zip(self.labels, self._split(outputs, widened=False), matrix.T, strict=True))
+        return {"label": matrix} | {
+            f"outputs {place}": label.condensed(own, truth) for place, (label, own, truth) in each
+        }
+
+    def _scores(self, columns: Mapping[str, Any], places: Places, *, with_references: bool = True) -> dict[str, float]:
+        """`_evaluate` for the rows at `places` of `_condensed` columns, which may be joined by `weight` and `group`."""
+        weights, each, errors = columns.get("weight"), [], []
+        for place, label in enumerate(self.labels):
+            own = weights if weights is None or weights.ndim == 1 else weights[:, place]
+            rows = Scored(columns[f"outputs {place}"], columns["label"][:, place], own, columns.get("group"), places)
+            rows = rows.counted()
+            scores = label.scores(rows)
+            references = label.references(rows) if with_references or not self._are_alike else {}
             if not self._are_alike:
                 errors.append(_relative(scores[label.criterion], references[f"baseline_{label.criterion}"]))
             each.append(scores | (references if with_references else {}))
@@ -258,12 +274,12 @@ class Target:
     def _columns_of(self, label: Label) -> dict[str, pa.DataType]:
         return label.columns(f"_{label.name}" if len(self.labels) > 1 else "")
 
-    def _split(self, outputs: np.ndarray) -> Iterator[np.ndarray]:
-        """Each label's outputs, as its numpy methods take them."""
+    def _split(self, outputs: np.ndarray, *, widened: bool = True) -> Iterator[np.ndarray]:
+        """Each label's outputs: as `decode` takes them, or else as they are."""
         matrix, start = np.asarray(outputs).reshape(len(outputs), self.width), 0
         for label in self.labels:
             own, start = matrix[:, start : start + label.width], start + label.width
-            yield own[:, 0].astype(np.float64) if label.width == 1 else own
+            yield own[:, 0].astype(np.float64) if label.width == 1 and widened else own
 
     def _by_label(self, labels: Any, weights: Any) -> Iterator[tuple[Label, Any, np.ndarray, np.ndarray]]:
         """Each label, the index of the rows that have it and weigh something, and their labels and weights."""
@@ -295,16 +311,4 @@ def _relative(score: Any, baseline: float) -> float:
     """How far a score is from the best there is, as a share of how far its baseline is."""
     if not (gap := baseline - score.best):
         return math.nan
-    return Estimate((score - score.best) / gap, lambda: score.influence() / gap, best=0)
-
-
-def _on_all_rows(score: float, kept: Any, count: int) -> float:
-    """A score of the `kept` rows, on which the others of `count` have no influence."""
-    if not isinstance(score, Estimate):
-        return score
-
-    def influence() -> np.ndarray:
-        (whole := np.zeros(count))[kept] = score.influence()
-        return whole
-
-    return Estimate(score, influence, score.best)
+    return score.changed((score - score.best) / gap, 1 / gap, best=0)

@@ -1,6 +1,7 @@
 """The report's panels that depend on a label's kind: how its predictions compare with the truth."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from jagline.features._targets import Target
 from jagline.features._targets._ranking import ndcg
 from jagline.recipes._class_panels import class_panels
 from jagline.recipes.panels import Curves, Panel, Table
+from jagline.util._scored import Scored
 
 _ROC_POINTS = 200
 _BINS = 10
@@ -86,16 +88,14 @@ def _classes(rows: _Rows) -> Iterator[Panel]:
 
 
 def _ranking(rows: _Rows) -> Iterator[Panel]:
-    orders = {"the model": rows.predicted, "a random order": np.zeros(len(rows.labels))}
+    scored = Scored(rows.predicted, rows.labels, rows.weights, rows.groups, range(len(rows.labels)))
+    orders = {"the model": scored, "a random order": replace(scored, outputs=np.zeros(len(rows.labels)))}
     yield Curves(
         title=f"NDCG by depth{rows.suffix}",
         note=f"On {rows.source}, in {len(np.unique(rows.groups)):,} groups.",
         x="depth",
         y="NDCG",
-        lines={
-            name: [(depth, float(ndcg(scores, rows.labels, rows.weights, rows.groups, depth))) for depth in _DEPTHS]
-            for name, scores in orders.items()
-        },
+        lines={name: [(depth, float(ndcg(own, depth))) for depth in _DEPTHS] for name, own in orders.items()},
     )
     grades, places, counts = np.unique(rows.labels, return_inverse=True, return_counts=True)
     if len(grades) <= _MOST_GRADES:

@@ -1,34 +1,30 @@
-"""Looking at a trained model, for `eval` and the report: scores by value, the columns' importance, and panels."""
+"""Looking at a trained model, for `eval` and the report: the columns' importance, and panels."""
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 import jagline as jl
 from jagline.features import Features
-from jagline.features.kinds import IdField, Slot
-from jagline.formats._chunk import column_key
 from jagline.pipeline._scorer import Scorer
-from jagline.pipeline._task import BATCH_ENTRIES, Encoded, batch_bounds
+from jagline.pipeline._task import BATCH_ENTRIES, batch_bounds
 from jagline.recipes import FeaturePreprocessor
 from jagline.recipes._days import scores_by_day
 from jagline.recipes._stores import whole_column
+from jagline.recipes.ctr._evaluation import FieldRows, Scores, Values, scores_by, scores_on
 from jagline.recipes.ctr._label_panels import label_panels
 from jagline.recipes.ctr._model import Batch, entry_fields
 from jagline.recipes.ctr._task import SCORING_BATCH, entries_of
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.util._messages import say
 
-_MOST_VALUES = 1000
 _IMPORTANCE_ROWS, _IMPORTANCE_REPEATS = 20_000, 5
 _COLUMNS_IN_FULL, _LEAST_SCREENED, _LEAST_OF_A_CLASS = 32, 200, 20
 
@@ -40,70 +36,6 @@ _MOST_IN_A_TABLE = 20
 _ALIKE = 1e-4  # logits within this range count as all the same
 _WORDS = {"auc": "AUC", "logloss": "log loss", "rmse": "RMSE", "mae": "MAE", "ndcg@10": "NDCG@10"}
 _SCORED = ("label", "weight", "group")
-
-Scores = dict[str, float]
-
-
-class Values(NamedTuple):
-    """A column's distinct values as text, and each row's place among them."""
-
-    names: list[str]
-    places: np.ndarray
-    are_ordered: bool = False
-
-
-def scores_by_column(features: Features, encoded: Encoded, logits: np.ndarray, column: str) -> dict[str, Scores]:
-    """For `eval --by`. Raw files give each row's cell. Rows that were encoded earlier have only its id or bucket."""
-    store = encoded.store
-    if "by" in store.schema:
-        cells = pa.Table.from_batches(store.batches(["by"]))["by"]
-        distinct = pc.unique(cells).sort()
-        values = Values(distinct.to_pylist(), pc.index_in(cells, distinct).to_numpy())
-    else:
-        batch = jl.take(store, range(len(store)), columns=[name for name in ("index", "field") if name in store.schema])
-        if (found := _column_values(features, features._slots(), batch, column)) is None:
-            raise jl.JaglineError(
-                "encoded rows, such as a run's test split, keep the values of categorical and numeric columns alone, "
-                f"and {column!r} is none of these; give the raw files"
-            )
-        values = found
-    scores = _scores_by(features, logits, encoded._column, values)
-    if len(values.names) > len(scores):
-        say(f"{column} has {len(values.names):,} values; these are the {len(scores):,} commonest")
-    return scores
-
-
-def _column_values(features: Features, slots: list[Slot], batch: Batch, column: str) -> Values | None:
-    """For the rows of an encoded batch, the ids or buckets of the column's first field. None if it has none."""
-    keys = list(map(column_key, features.field_columns))
-    if column_key(column) not in keys:
-        return None
-    slot = slots[field := keys.index(column_key(column))]
-    kind = features._schema.fields[field]
-    if (names := kind.row_names(slot)) is None:
-        return None
-    names |= {slot.missing: "", slot.unknown: "(unknown or rare)"}
-    rows = batch["index"].values[entry_fields(features.layout, batch) == field]
-    distinct, places = np.unique(rows.numpy(), return_inverse=True)
-    return Values([names[row] for row in distinct.tolist()], places, are_ordered=not isinstance(kind, IdField))
-
-
-def _scores_by(
-    features: Features, logits: np.ndarray, column: Callable[[str], Any], values: Values
-) -> dict[str, Scores]:
-    """`rows` and the scores for each of the commonest values: numbers and ranges in order, others by count."""
-    columns = {name: found for name in _SCORED if (found := column(name)) is not None}
-    counts = np.bincount(values.places)
-    rows_of = np.split(np.argsort(values.places, kind="stable"), np.cumsum(counts)[:-1])
-    shown = np.argsort(-counts, kind="stable")[:_MOST_VALUES].tolist()
-    with suppress(ValueError):
-        shown = sorted(shown, key=None if values.are_ordered else lambda place: float(values.names[place] or "-inf"))
-    return {values.names[place]: _scores_on(features, logits, columns, rows_of[place]) for place in shown}
-
-
-def _scores_on(features: Features, logits: np.ndarray, columns: dict[str, np.ndarray], rows: np.ndarray) -> Scores:
-    scores = features.target._evaluate(logits[rows], {name: each[rows] for name, each in columns.items()}.get)
-    return {"rows": len(rows)} | {name: float(score) for name, score in scores.items()}
 
 
 def _logits_of(model: Any, batch: Batch, *, device: Any, size: int, padded: bool = False) -> Tensor:
@@ -266,11 +198,16 @@ def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Bat
     slots = features._slots()
     for column in columns:
         try:
-            values = _column_values(features, slots, batch, column)
+            field = FieldRows.of(features, slots, column)
         except jl.JaglineError:  # the ids' text is not kept
             continue
-        if values is not None and 1 < len(values.names) <= _MOST_IN_A_TABLE:
-            scores = _scores_by(features, logits.numpy(), _scored_columns(batch).get, values)
+        if field is None:
+            continue
+        rows = batch["index"].values[entry_fields(features.layout, batch) == field.field].numpy()
+        if 1 < len(np.unique(rows)) <= _MOST_IN_A_TABLE:
+            scores = scores_by(
+                features.target, _condensed(features, logits, batch), Values().add(pa.array(rows)), field
+            )
             shown = {value: _shown(features, own) for value, own in scores.items()}
             yield Table(
                 title=f"Scores by {column}",
@@ -283,7 +220,7 @@ def _by_value(features: Features, columns: list[str], logits: Tensor, batch: Bat
 
 def _by_day(features: Features, logits: Tensor, batch: Batch, source: str) -> Iterator[Table]:
     def score(rows: np.ndarray) -> Scores:
-        return _shown(features, _scores_on(features, logits.numpy(), _scored_columns(batch), rows))
+        return _shown(features, scores_on(features.target, _condensed(features, logits, batch), rows))
 
     if (time := features._schema.time) and time.format.calendar and "time" in batch:  # and not plain counters
         yield from scores_by_day(batch["time"].numpy(), score, f"On {source}.")
@@ -307,6 +244,10 @@ def _heading(metric: str) -> str:
 
 def _scored_columns(batch: Batch) -> dict[str, np.ndarray]:
     return {name: batch[name].numpy() for name in _SCORED if name in batch}
+
+
+def _condensed(features: Features, logits: Tensor, batch: Batch) -> dict[str, np.ndarray]:
+    return _scored_columns(batch) | features.target._condensed(logits.numpy(), batch["label"].numpy())
 
 
 def _unknown_ids(features: Features, batch: Batch, source: str) -> Bars:

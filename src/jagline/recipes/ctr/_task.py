@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,19 @@ from jagline.features._learnt import RowKeys, load_keys, repeats
 from jagline.features._reader import label_matrix
 from jagline.features._targets import Classes
 from jagline.features._vocabulary import read_examples
-from jagline.features.kinds import Category
 from jagline.formats._chunk import column_key
 from jagline.formats._json import flat_row
 from jagline.formats._memory import json_value
-from jagline.formats._roles import USER
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._candidates import Candidates, has_any
 from jagline.pipeline._evaluation import evaluation
 from jagline.pipeline._scorer import Scorer
+from jagline.pipeline._streams import RawRows
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor
 from jagline.recipes._learnt_rows import are_training_files
+from jagline.recipes.ctr._evaluation import as_table, as_users, joined, scores_by, stored_field, table_rows, user_field
 from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
@@ -72,6 +73,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self._main_metric = self.features.target.headline
         ranked = (names for names in self.features.target.columns_by_label() if len(names) == 1)
         self._ranked_by = next(ranked, ["score"])[0]  # classes have no one score to sort by
+        self._streams = not getattr(scoring, "importance", False)  # which draws rows from all over a store
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
@@ -105,6 +107,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         if isinstance(store, jl.Store):
             _say_unknown_ids(store)
+        elif isinstance(store, RawRows):
+            store.when_finished = _say_unknown_ids
         unknown, users = partial(self._unknown_shares, store), partial(self._users, store)
         return Encoded(store, unknown=unknown, entries=self.entries, arrays=as_arrays, _users=users)
 
@@ -116,23 +120,11 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return encoder.unknown_shares(sum(map(encoder.count_unknown, store.batches())), len(store))  # type: ignore[arg-type]
 
     def _users(self, store: jl.Store | MemoryStore) -> np.ndarray | None:
-        """Each row's table row for a column of users' ids. A row whose user is unknown counts as a user of its own."""
-        layout, names = self.features.layout, set(map(column_key, USER.names))
-        fields = enumerate(self.features._schema.fields[: layout.indexed_fields])
-        found = [place for place, each in fields if isinstance(each, Category) and column_key(each.name) in names]
-        if not found:
+        if (field := user_field(self.features)) is None:
             return None
-        parts = []
-        for batch in store.batches(["index"] if layout.one_per_field else ["index", "field"]):
-            index = (arrays := as_arrays(batch))["index"]
-            if layout.one_per_field:
-                parts.append(index.values[found[0] :: layout.indexed_fields].copy())
-            else:
-                parts.append(np.zeros(len(batch), np.int32))
-                is_user = arrays["field"].values == found[0]
-                parts[-1][index.row_ids[is_user]] = index.values[is_user]
-        rows = np.concatenate(parts)
-        return np.where(rows >= self.features._encoder.first_id_row, rows, -1 - np.arange(len(rows)))
+        batches = store.batches(["index"] if self.features.layout.one_per_field else ["index", "field"])
+        rows = [table_rows(self.features, as_arrays(batch), field) for batch in batches]
+        return as_users(self.features, np.concatenate(rows))
 
     def entries(self, rows: pa.RecordBatch) -> np.ndarray:
         return entries_of(as_arrays(rows), len(rows))
@@ -171,14 +163,35 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return list(map(FeaturePreprocessor, sides))
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        logits = scorer._array(encoded)
-        if self._has_classes:  # in `compare`, each model numbers them in its own way
-            encoded = replace(encoded, _own_columns=("label",))
-        result: dict[str, Any] = {"rows": len(logits)} | self.features.target._evaluate(logits, encoded._column)
-        if self.scoring.by is not None:
-            from jagline.recipes.ctr._report import scores_by_column
+        """The rows go by once. Of each, only what the metrics need is kept, by worker 0."""
+        features, by, user = self.features, self.scoring.by, user_field(self.features)
+        by_field = cache(partial(stored_field, features, by))
 
-            result["by"] = scores_by_column(self.features, encoded, logits, self.scoring.by)
+        def kept(rows: pa.RecordBatch, logits: Any) -> pa.Table:
+            arrays = as_arrays(rows)
+            columns = features.target._condensed(np.asarray(logits), arrays["label"])
+            columns |= {name: arrays[name] for name in ("weight", "group") if name in arrays}
+            if user is not None and "group" not in arrays:
+                columns["user"] = table_rows(features, arrays, user)
+            if by is not None:
+                has_cells = "by" in rows.schema.names
+                columns["by"] = rows["by"] if has_cells else table_rows(features, arrays, by_field().field)
+            return as_table(columns)
+
+        columns, values = joined(encoded._in_order(starmap(kept, scorer.stream(encoded))))
+        if not columns:
+            return {}
+        if encoded._same_rows:  # in `compare`, both models get the same
+            columns |= {name: found for name in ("weight", "group") if (found := encoded._column(name)) is not None}
+        encoded._found["groups"] = as_users(features, columns["user"]) if "user" in columns else columns.get("group")
+        rows = len(columns["label"])
+        result: dict[str, Any] = {"rows": rows} | features.target._scores(columns, range(rows))
+        if by is not None:
+            values.places()
+            are_table_rows = pa.types.is_integer(values.distinct.type)
+            result["by"] = scores_by(features.target, columns, values, by_field() if are_table_rows else None)
+            if len(values.distinct) > len(result["by"]):
+                say(f"{by} has {len(values.distinct):,} values; these are the {len(result['by']):,} commonest")
         if self.scoring.importance:
             from jagline.recipes.ctr._report import importance_on
 
@@ -239,7 +252,7 @@ def entries_of(batch: Mapping[str, Any], rows: int) -> np.ndarray:
     return sum(lengths, np.zeros(rows, np.int64))
 
 
-def _say_unknown_ids(store: jl.Store) -> None:
+def _say_unknown_ids(store: Any) -> None:
     unknown = store.metadata.get("unknown", {})
     if counts := sorted(((count, field) for field, count in unknown.items() if count), reverse=True):
         more = f" and {len(counts) - _FIELDS_SHOWN} more fields" if len(counts) > _FIELDS_SHOWN else ""

@@ -1,6 +1,6 @@
 """Evaluating a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -248,6 +248,14 @@ class Evaluator:
             return None
         with group.status.doing(Activity.NO_TIMEOUT):
             return self._combine(results, step, epoch)
+
+    def outputs(self, pieces: Iterable[Slice], step: int, epoch: int) -> list[tuple[int, Any]]:
+        """For some batches, each one's rows and outputs, computed by this worker alone. A rejected one has None."""
+        with eval_mode(self.model):
+            found = [(piece.number, piece.rows, self._apply(piece, step, epoch)) for piece in pieces]
+        if results := {number: result for number, _, result in found if result}:
+            self._check_rows(results, step, epoch)
+        return [(rows, result and result.output) for _, rows, result in found]
 
     def dry_run_copy(self) -> "Evaluator":
         """A copy for the dry run before training, whose calls the user's metric functions do not see."""
