@@ -273,7 +273,10 @@ def test_several_outputs_in_a_list_are_not_taken_for_rows(train):
 
 def test_predict_can_yield_each_batch_as_it_is_asked_for():
     model, rows, seen = nn.Sequential(nn.Linear(3, 2), nn.Dropout()), torch.randn(100, 3), []
-    data, how = torch.utils.data.Subset(rows, range(100)), {"forward": lambda model, batch: model(batch), "batch_size": 3}
+    data, how = (
+        torch.utils.data.Subset(rows, range(100)),
+        {"forward": lambda model, batch: model(batch), "batch_size": 3},
+    )
     whole = jl.predict(model, data, **how)
     model.register_forward_hook(lambda *_: seen.append(1))
     first = next(batches := jl.predict(model, data, batches=True, **how))

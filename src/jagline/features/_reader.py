@@ -112,7 +112,9 @@ class RowReader:
     def parsed(self, source: Source) -> Iterator[tuple[Chunk, dict[str, Any]]]:
         has_id, matches = None, [Matches(each) for each in self.schema.joins]
         if source._pieces and not source.labelled:  # the first file decides for all the parts
-            has_id = self._first_has_id(source._of(None))
+            if "has id" not in source._of_all_parts:
+                source._of_all_parts["has id"] = self._first_has_id(source._of(None))
+            has_id = source._of_all_parts["has id"]
         for file in self.files(source):
             for chunk in self._checked(self._chunks(file, source), source):
                 columns = self._passed_on(chunk, source) | self._fields(

@@ -18,7 +18,6 @@ from jagline.loading._prefetch import prefetched
 from jagline.store._columns import to_arrow
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
-from jagline.util._messages import Notice, recording_notices, say_again
 
 _GROUP_BYTES = 1 << 20
 _BATCHES_IN_A_PART, _MOST_STORED_PARTS = 64, 1024
@@ -86,7 +85,6 @@ class RawRows(Parts):
         with reading():
             self._parts = divided(source.paths, team.gathered, team.rank, team.size)
         self.count, self.own = len(self._parts), share_of(self._parts, team.rank, team.size)
-        self._notices: list[Notice] = []
         self.metadata: dict[str, Any] = {}
         self.when_finished: Callable[[Any], None] = lambda rows: None
 
@@ -95,20 +93,15 @@ class RawRows(Parts):
 
     def read(self, number: int) -> Iterator[pa.RecordBatch]:
         def batches() -> Iterator[pa.RecordBatch]:
-            with self._reading(), recording_notices() as notices:
-                yield from self._encoder.batches(part := self._source._of(self._parts[number]))
-            self._source.bad_rows.merge(part.bad_rows)
-            self._notices += notices
+            with self._reading():
+                yield from self._encoder.batches(self._source._of(self._parts[number]))
 
         with closing(prefetched(batches(), 1)) as ahead:
             yield from ahead
 
     def finish(self) -> None:
-        for notices in self.team.collected(list(map(tuple, self._notices)))[1:]:
-            say_again(map(Notice._make, notices))
-        bad_rows = self.team.merged(self._source.bad_rows)
         self.metadata, self._row_keys = self._encoder.finished(self._source, self.team)
-        bad_rows.report()
+        self._source.bad_rows.report()
         self.when_finished(self)
 
 
