@@ -38,7 +38,7 @@ class StreamEncoder:
 
     def finished(self, source: Source, team: Team) -> tuple[dict[str, Any], list[RowKeys]]:
         """The metadata and the keys of all the workers' rows. `source` is told of their bad rows."""
-        own = [summary | {"notices": summary["notices"] if team.rank else []} for summary in self._summaries]
+        own: list[Any] = [summary | {"notices": summary["notices"] if team.rank else []} for summary in self._summaries]
         parts, counts, entries = zip(*team.gathered([own, self._unknown, self._left_out]), strict=True)
         conclude(source, self._encoder.reader, summaries := list(chain(*parts)))
         rows, unknown = sum(summary["found"] for summary in summaries), np.sum(counts, 0)
