@@ -285,7 +285,8 @@ def _build_in_workers(workers: Workers, build: Callable[[Path, Team], None], fol
 def _build_as_member(entry: Callable[..., Path], build: Callable[[Path, Team], None], team: Team) -> Path | None:
     """A launcher's processes build an entry together if they share the cache. Worker 0 then returns its folder."""
     with temporary_folder() as own:
-        if not all(team.gathered(Path(team.broadcast(str(own))).is_dir())):
+        mark = Path(team.broadcast(str(own)))
+        if not all(team.gathered(mark.is_relative_to(cache_folder()) and mark.is_dir())):
             return None
     if team.rank:
         if folder := team.broadcast(""):
