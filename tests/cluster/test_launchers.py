@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import toys
 from launched import JAGLINE, ctr_job, free_port, run_together
-from small_parts import IN_SMALL_PARTS, contents, log_in_files
+from small_parts import IN_SMALL_PARTS, contents, log_in_files, predicting
 from toys import assert_same_bits
 
 import jagline as jl
@@ -287,6 +287,18 @@ def test_packing_on_ray(tmp_path, quiet_ray):
     submit = on_loopback_only(sys.executable, "-c", WITH_RAY, *job, tmp_path / "store", "--workers", 2, "--ray")
     ((out, _),) = run_together((submit, {"env": quiet_ray}))
     assert '"rows": 3000' in out and contents(tmp_path / "store") == contents(tmp_path / "alone")
+
+
+@pytest.mark.long
+def test_scoring_on_ray_and_under_slurm(tmp_path, quiet_ray):
+    job = predicting(tmp_path)
+    submit = on_loopback_only(sys.executable, "-c", WITH_RAY, *job, tmp_path / "ray.csv", "--workers", 2, "--ray")
+    run_together((submit, {"env": quiet_ray}))
+    run_together(*(([*job, tmp_path / "slurm.csv"], slurm(rank) | {"cwd": tmp_path}) for rank in range(2)))
+    assert len({(tmp_path / f"{name}.csv").read_bytes() for name in ("alone", "ray", "slurm")}) == 1
+    own_files = [[*job[:-2], tmp_path / "log" / name, "--out", f"{name}.csv"] for name in ("a.csv", "b.csv.gz")]
+    refused = run_together(*((own_files[rank], slurm(rank) | {"cwd": tmp_path}) for rank in range(2)), status=2)
+    assert all("different models, paths or options" in errors for _, errors in refused)
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from launched import JAGLINE, ctr_job, run_together, running
-from small_parts import IN_SMALL_PARTS, contents, log_in_files
+from small_parts import IN_SMALL_PARTS, contents, log_in_files, predicting
 from toys import assert_same_bits, logged_steps, wait_for
 
 import jagline as jl
@@ -123,3 +123,12 @@ def test_packing_on_two_nodes_with_caches_of_their_own(nodes, tmp_path):
         agents.append((command, {"env": how["env"] | {"JAGLINE_CACHE": str(tmp_path / f"cache-{rank}")}}))
     assert [out.count("3000") + out.count("3,000") for out, _ in run_together(*agents)] == [1, 0]
     assert contents(tmp_path / "store") == contents(tmp_path / "alone")
+
+
+def test_predicting_on_two_nodes(nodes, tmp_path):
+    job, place = predicting(tmp_path), ["--nnodes", 2, "--master-addr", nodes[0].address, "--master-port", 29500]
+    job += [tmp_path / "shared.csv", "--split-tables"]
+    run_together(
+        *(torchrun(node, subprocess.PIPE, *place, "--node-rank", rank, *job) for rank, node in enumerate(nodes))
+    )
+    assert (tmp_path / "shared.csv").read_bytes() == (tmp_path / "alone.csv").read_bytes()

@@ -122,3 +122,14 @@ def test_a_worker_holds_only_its_rows_of_a_split_table_and_one_process_maps_them
         maps = Path("/proc/self/maps").read_text().splitlines()
         spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in maps if str(folder) in line]
         assert any(start <= alone.tables[-1].weight.data_ptr() < stop for start, stop in spans)
+
+
+@pytest.mark.long
+def test_workers_share_a_store_and_an_export(folder, command, tmp_path):
+    command("pack", "ctr", folder / "day", "--like", folder / "run", "--out", store := tmp_path / "store")
+    command("export", folder / "run", "--out", tmp_path / "export")
+    alone, shared = (jl.load(folder / "run", batch_size=4, by="shop", workers=count) for count in (1, 3))
+    assert shared.evaluate(store) == alone.evaluate(store) and len(alone.evaluate(store)["by"]) == 3
+    found = jl.load(tmp_path / "export", batch_size=4, workers=2).predict(store)
+    assert found["score"] == pytest.approx(alone.predict(folder / "day")["score"], abs=1e-5)
+    assert found.unknown == alone.predict(folder / "day").unknown

@@ -6,6 +6,9 @@ import sys
 import numpy as np
 import pyarrow.csv
 import pyarrow.parquet as pq
+from launched import run_together
+
+import jagline as jl
 
 SHRINK = """
 from importlib import import_module
@@ -58,3 +61,12 @@ def log_in_files(folder, day=0, repeats=1):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def predicting(folder):
+    """A command that lacks only its output file, whose result in one process is `alone.csv`."""
+    log = log_in_files(folder / "log")
+    jl.train("ctr", train=log, label="click", steps=3, model="deepfm", no_statistics=True, out=folder / "run")
+    job = [*IN_SMALL_PARTS, "predict", folder / "run", log, "--out"]
+    run_together(([*job, folder / "alone.csv"], {}))
+    return job
