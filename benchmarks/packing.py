@@ -201,6 +201,7 @@ def sharing(folder: Path, warm_up: Path, lines: int, rounds: int, *, write: bool
     seconds = {workers: [each[0] for each in found] for workers, found in results.items()}
     rows = [
         (
+            f"{lines:,}",
             workers,
             f"{statistics.median(seconds[workers]):.1f}",
             "" if workers == "1" else ratio(seconds["1"], seconds[workers]),
@@ -209,7 +210,14 @@ def sharing(folder: Path, warm_up: Path, lines: int, rounds: int, *, write: bool
         )
         for workers, found in results.items()
     ]
-    header = ("Workers", "Seconds", "Speed-up", "CPU seconds of the command and of each worker", "Memory of a process")
+    header = (
+        "Lines",
+        "Workers",
+        "Seconds",
+        "Speed-up",
+        "CPU seconds of the command and of each worker",
+        "Memory of a process",
+    )
     publish("packing workers", header, rows, write=write)
 
 
