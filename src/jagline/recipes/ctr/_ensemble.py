@@ -75,7 +75,7 @@ class Ensemble(nn.Module):
         self, options: Options, layout: Layout, tasks: int, statistics: Statistics | None, inputs: Inputs
     ) -> None:
         super().__init__()
-        self._members, dim, std = options.members, options.dim or 0, options.init_std or 0
+        self._members, dim, std = options.members or 1, options.dim or 0, options.init_std or 0
         self.vectors = FieldVectors(layout, dim, std=std, smooth=False, weighted=not options.ignore_values)
         buckets = [each for each in layout.buckets if each[0] in (*inputs.unread, *inputs.times)]
         self.curves = Curves(buckets, self._members, dim) if buckets else None

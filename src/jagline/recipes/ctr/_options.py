@@ -55,8 +55,8 @@ class Options(FeatureOptions, OptionSet):
     """Do not multiply each entry's vector by its value. The wide part always does."""
     combine: Literal["sum", "learned"] = "sum"
     """How widedeep joins its two logits."""
-    members: int = 4
-    """The number of ensemble's perceptrons."""
+    members: int | None = None
+    """The number of ensemble's perceptrons. By default 8, and above 30,000 rows 4."""
     cross_layers: int = 2
     """The number of dcnv2's cross layers."""
     experts: int = 4

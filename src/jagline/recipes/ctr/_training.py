@@ -43,6 +43,7 @@ _WIDE_FACTOR, _MOST_VECTOR_FACTOR, _MANY_FIELDS = 2.5, 4, 32
 _TABLE_FACTOR, _LAYER_FACTOR, _CURVE_FACTOR = 2.5, 0.1, 0.3
 _WEIGHT_DECAY, _BETAS = 0.03, (0.9, 0.95)
 _ROWS_TO_SEE, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_400_000, 10, 60
+_FEW_ROWS = 30_000  # here more members cost little, and have the most noise to average away
 _ENSEMBLE_SIZES = {"dim": 8, "hidden": "128,128", "dropout": 0.0}
 _OTHER_SIZES = {"dim": 16, "hidden": "256,128", "dropout": 0.2}
 
@@ -189,7 +190,7 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         "model": model,
         "init_std": 0.01,
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
-    } | (_ENSEMBLE_SIZES if model == "ensemble" else _OTHER_SIZES)
+    } | (_ENSEMBLE_SIZES | {"members": 8 if rows <= _FEW_ROWS else 4} if model == "ensemble" else _OTHER_SIZES)
     if earlier := data.earlier:
         defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
