@@ -145,7 +145,7 @@ def peer_rate(step: Step, ids: Tensor, labels: Tensor, steps: int) -> float:
 
 def jagline_rate(log: Path, table_rows: int, steps: int, dropout: float) -> float:
     flags = f"--hash-buckets {table_rows} --batch-size {BATCH_SIZE} --steps {WARM_UP + steps} --log-every {WARM_UP}"
-    flags += "" if dropout else " --dropout 0 --embedding-l2 0"
+    flags += " --model deepfm" if dropout else " --model deepfm --dropout 0 --embedding-l2 0"
     with (
         tempfile.TemporaryDirectory() as run,
         contextlib.redirect_stdout(io.StringIO()),

@@ -141,7 +141,9 @@ def ragged_row(name: str, folder: Path) -> list[str]:
 
 
 def methods(store: Path, table_rows: int, batch_size: int) -> dict[str, Callable[[], float]]:
-    ours = partial(jagline_rate, "ctr", store, "--dropout 0 --embedding-l2 0", batch_size)  # as in the loops
+    ours = partial(
+        jagline_rate, "ctr", store, "--model deepfm --dropout 0 --embedding-l2 0", batch_size
+    )  # as in the loops
     spare = 2 * FIELDS  # the recipe's rows for missing and unknown values
     peers = {name: partial(hand_written, table_rows + spare, sparse=sparse) for name, sparse in LOOPS.items()}
     peers[DENSE_PART] = partial(dense_part, batch_size)

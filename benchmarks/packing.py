@@ -121,7 +121,20 @@ def training_memory(path: Path) -> int:
         str(path.with_suffix(".run")),
     )
     subprocess.run([*command, "pack", "ctr", str(path), "--out", store], check=True, capture_output=True)
-    training = ["train", "ctr", "--train", store, "--out", run, "--epochs", "1", "--batch-size", "1024"]
+    training = [
+        "train",
+        "ctr",
+        "--train",
+        store,
+        "--out",
+        run,
+        "--model",
+        "deepfm",
+        "--epochs",
+        "1",
+        "--batch-size",
+        "1024",
+    ]
     peak = run_with_peak_memory([*command, *training])[1]
     for folder in (store, run):
         shutil.rmtree(folder)

@@ -17,6 +17,7 @@ import jagline as jl
 from jagline.recipes.ctr._synthetic import write_criteo_like
 
 FLAGS = "--batch-size 1024 --steps 300 --log-every 50 --dropout 0 --embedding-l2 0 --hash-buckets 1000000"
+FLAGS += " --model deepfm"
 CHOICES = {"OMP_NUM_THREADS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
 
 

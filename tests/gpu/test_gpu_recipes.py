@@ -58,9 +58,10 @@ def test_a_padded_job_is_exact_on_two_workers_and_through_a_resume(tmp_path, com
     assert_same_bits(last_checkpoint(tmp_path / "one"), last_checkpoint(tmp_path / "two"))
 
 
-def test_compiled_ctr_is_exact_on_two_workers_and_through_a_resume(tmp_path, command):
+@pytest.mark.parametrize("model", ["deepfm", "ensemble"])
+def test_compiled_ctr_is_exact_on_two_workers_and_through_a_resume(tmp_path, command, model):
     job = ["train", "ctr", "--train", criteo_like(tmp_path / "log.tsv", 3000), "--batch-size", 256, "--dropout", 0.2]
-    job += ["--clip", 0.3, "--exact", "--compile", "--device", "cuda"]
+    job += ["--model", model, "--clip", 0.3, "--exact", "--compile", "--device", "cuda"]
     assert "without CUDA graphs" not in command(*job, "--out", tmp_path / "one", "--steps", 30).err
     command(*job, "--out", tmp_path / "two", "--steps", 14, "--workers", 2)
     command(*job, "--out", tmp_path / "two", "--steps", 30)
@@ -71,7 +72,7 @@ def test_ctr_compiles_by_default_and_learns_real_rows_as_the_cpu_does(tmp_path, 
     files = [
         word for name in ("train", "valid", "test") for word in (f"--{name}", real_data / "criteo" / f"{name}.tsv.gz")
     ]
-    files += ["--dropout", 0]  # whose masks differ between devices
+    files += ["--model", "deepfm", "--dropout", 0]  # whose masks differ between devices
     ours = command("train", "ctr", *files, "--out", tmp_path / "gpu", "--json")
     theirs = command("train", "ctr", *files, "--out", tmp_path / "cpu", "--device", "cpu", "--json")
     assert ours.json["test"]["auc"] == pytest.approx(theirs.json["test"]["auc"], abs=3e-3)

@@ -19,6 +19,10 @@ def batch_of(rows):
     return {"index": jl.Ragged.from_lengths(torch.tensor(rows).flatten(), [3] * len(rows))}
 
 
+def copy(event):
+    return {name: tensor.clone() for name, tensor in event.model.state_dict().items()}
+
+
 def train(folder, rows, **options):
     rows.to_csv(folder / "rows.csv", index=False)
     return jl.train("ctr", train=folder / "rows.csv", out=folder / "run", **SMALL | options)
@@ -88,3 +92,12 @@ def test_fine_detail_of_a_number_is_learnt(tmp_path):
 def test_the_default_model_follows_from_the_data_and_the_options(tmp_path, options, model):
     rows = pd.DataFrame({"item": ["a", "b"] * 20, "seen": ["a|b", "b"] * 20, "click": [0, 1] * 20})
     assert train(tmp_path, rows, steps=1, **options).settings["options"]["model"] == model
+
+
+def test_the_kept_weights_are_an_average_of_recent_ones_and_the_last_table(tmp_path):
+    steps = []
+    rows = pd.DataFrame({"shop": list("ab") * 50, "price": np.arange(100) / 7, "click": [0, 1, 1, 1] * 25})
+    run = train(tmp_path, rows, steps=10, callbacks=[lambda event: event.kind == "step" and steps.append(copy(event))])
+    for name, kept in jl.load(run).module.state_dict().items():
+        average = steps[0][name].lerp(steps[4][name], 1 / 1.25).lerp(steps[8][name], 1 / 1.5)
+        torch.testing.assert_close(kept, steps[9][name] if name == "deep.vectors.weight" else average)

@@ -62,7 +62,7 @@ class FeatureOptions:
     hash_buckets: int | None = None
     """Hash ids into this many table rows instead of keeping a vocabulary."""
     buckets: int | None = None
-    """The most buckets for a numeric column. By default from 12 to 255, by the number of rows."""
+    """The most buckets for a numeric column. By default one for each 50 rows, from 12 to 255."""
     skip_bad_rows: bool = field(default=False, metadata=_FREE)
     """Leave out malformed rows, and say how many and where, instead of stopping at the first."""
 

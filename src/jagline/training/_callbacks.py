@@ -104,15 +104,19 @@ class WeightAverage:
         return f"WeightAverage({self._decay}, start={self._start}, every={self._every})"
 
     def __call__(self, event: Event) -> None:
-        weights = self._weights(event.model)
-        updates, steps_since_update = divmod(event.step - self._start - 1, self._every)
         if event.kind == "start":
+            weights = self._weights(event.model)
             if any(weight.is_meta for weight in weights):
                 raise JaglineError("WeightAverage cannot reach the rows of a split table; build it without split=True")
-            saved = self._averages if updates >= 0 else []  # otherwise the averages are from another run
+            saved = self._averages if event.step > self._start else []  # otherwise the averages are from another run
             self._averages = [average.to(weight.device) for average, weight in zip(saved, weights, strict=False)]
-        elif event.kind == "step" and updates >= 0 and steps_since_update == 0:
-            self._update(event.model, weights, earlier_updates=updates)
+        elif event.kind == "step":
+            self._after_step(event.model, event.step)
+
+    def _after_step(self, model: nn.Module, step: int) -> None:
+        updates, steps_since_update = divmod(step - self._start - 1, self._every)
+        if updates >= 0 and steps_since_update == 0:
+            self._update(model, self._weights(model), earlier_updates=updates)
 
     def _update(self, model: nn.Module, weights: list[Tensor], *, earlier_updates: int) -> None:
         wide = [weight.to(torch.promote_types(weight.dtype, torch.float32)) for weight in weights]
@@ -153,6 +157,12 @@ class WeightAverage:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called on a resume, before the "start" event."""
         self._averages = state["averages"]
+
+
+class QueuedAverage(WeightAverage):
+    """The loop updates it without an event, for which a GPU would have to wait until the step has ended."""
+
+    events = ("start",)  # type: ignore[assignment]
 
 
 class Unfreeze:

@@ -13,6 +13,7 @@ from jagline.cluster._status import FAILED, Activity
 from jagline.loading import _progress
 from jagline.runs._layout import LOGS
 from jagline.runs._storage import RunStorage
+from jagline.training._callbacks import QueuedAverage
 from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._losses import mean_losses
@@ -106,6 +107,7 @@ class Loop:
             state.stopwatch,
         )
         self._outcomes = PendingOutcomes()
+        self._averages = [hook for hook in state.job.hooks if isinstance(hook, QueuedAverage)]
         self._stop_signal, self._drift_checked = 0, -1
         self._data = Watch(state.reach.with_role("data"))
         self._failure: Exception | None = None  # an error from the data or a callback, raised once the job is saved
@@ -173,6 +175,8 @@ class Loop:
             progress.total_steps = self._job.length.after(progress.step)
         _progress.current.position = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
         progress.step_open, progress.validation_due = True, self._validation_follows(step)
+        for average in self._averages:
+            average._after_step(self._job.model, progress.step)
         self._stopwatch.lap("update")
         ending = self._record_outcomes(wait=syncs)
         if not syncs:

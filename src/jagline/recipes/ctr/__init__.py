@@ -5,7 +5,7 @@ from jagline.recipes.ctr import _options
 
 recipe = Recipe.from_parts(
     "ctr",
-    summary="Click-through rate: DeepFM, DCN-v2, FinalMLP, MMoE or your own, on tables, Criteo, libsvm or libffm.",
+    summary="Clicks, amounts, classes or an order, from a table or from Criteo, libsvm or libffm rows.",
     Options=_options.Options,
     Scoring=_options.Scoring,
     preprocessor="jagline.recipes:FeaturePreprocessor",

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import jagline as jl
 from jagline.features import Features, FieldVectors, Layout, Statistics, StatisticsLookup
 from jagline.features._field_vectors import table_rows_with_context
 from jagline.features._statistics._rows import countable_fields
 from jagline.features.kinds import Bucketed, NumberId, Time
 from jagline.nn._dropout import Dropout
 from jagline.recipes.ctr._options import Options
+from jagline.training._callbacks import QueuedAverage
 from jagline.util._option_set import widths
 
 _FEWEST_ROWS = 30  # of an id whose vector is learnt beside its statistics
@@ -158,7 +158,7 @@ class Curves(nn.Module):
         return vectors.permute(2, 0, 1, 3).flatten(2)
 
 
-class RecentAverage(jl.WeightAverage):
+class RecentAverage(QueuedAverage):
     """Averages over about the last quarter of the steps so far, which suits a run of any length.
 
     Tables are left out: Adagrad's steps shrink by themselves, and a table may be too large to copy, or split.

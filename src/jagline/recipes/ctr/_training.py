@@ -110,7 +110,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         | ({"buckets": task.buckets} if task.buckets else {})
         | ({"turnover": turnover} if turnover else {}),
         compile_on_gpu=features.layout.one_per_field
-        and not (features.layout.history_items or features.target.whole_groups),
+        and not (features.layout.history_items or features.target.whole_groups or options.model == "ensemble"),
     )
 
 
