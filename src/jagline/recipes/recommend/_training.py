@@ -39,7 +39,7 @@ from jagline.util._messages import quietly, say, say_progress
 _FEWEST_WINDOWS, _MOST_WINDOWS, _MOST_USERS = 4, 10, 3000  # the last is for each window
 _ENOUGH_LISTS, _WHOLE_LISTS = 10_000, 4000  # beyond the second number, a share of each list's misses is left out
 _LEAST_UNTAKEN = 30  # hits among the items that nobody had taken, for the ranker to learn their worth
-_RANKER = {"model": "deep", "dim": 4, "buckets": 24, "hidden": "64,32", "dropout": 0.0, "embedding_l2": 0.0}
+_RANKER = {"model": "ensemble", "dim": 4, "buckets": 48, "hidden": "64,32"}  # a request scores some 200 rows
 
 
 class WholeLog(HoldOut):
@@ -98,14 +98,14 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         "ranker": {"options": asdict(ranker.options), "setup": dict(ranker.settings)},
         SPLIT: asdict(Split()),  # tells the next run of a chain that no event waits to be learnt
     }
+    own = _defaults(len(ranker.train), len(hits["list"].unique()), continued=data.continued is not None)
     files = {name: path for name, path in ranker.files.items() if name != COLUMNS}
     last = partial(derived, log.store, "its last window", lambda: [users_of(events.between(*test))], key)
     return replace(
         Setup(**{each.name: getattr(ranker, each.name) for each in fields(Setup)}),
         test=last(metadata={WINDOW: test}) if splits.test is None else splits.test,
         metrics=[],  # these lists are samples, so their NDCG would mislead
-        defaults=_defaults(len(ranker.train), len(hits["list"].unique()), continued=data.continued is not None),
-        parameter_groups=None,
+        defaults=own._over(replace(ranker.defaults, patience=None)),
         files=files | {HISTORIES: log.histories.store.path, TABLES: tables, SERVED: task.snapshot_folder(events)},
         settings=settings,
         finish=partial(choose_order, device=data.device),
@@ -190,7 +190,7 @@ def _defaults(rows: int, lists: int, *, continued: bool) -> Training:
     epochs = 2 if continued else min(6, max(2, lists // 300))
     size = int(np.clip(2 ** round(np.log2(max(rows, 100) / 100)), 32, 2048))
     steps = {"epochs": epochs, "batch_size": size, "valid_every_epochs": 2, "valid_batch_size": 8192}
-    return Training(optimizer="adam", lr=0.003, schedule="linear", **steps)  # type: ignore[arg-type]
+    return Training(schedule="linear", **steps)  # type: ignore[arg-type]
 
 
 def generate(folder: Path, options: object, rows: int | None) -> list[Path]:
