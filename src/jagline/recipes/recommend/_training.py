@@ -39,7 +39,9 @@ from jagline.util._messages import quietly, say, say_progress
 _FEWEST_WINDOWS, _MOST_WINDOWS, _MOST_USERS = 4, 10, 3000  # the last is for each window
 _ENOUGH_LISTS, _WHOLE_LISTS = 10_000, 4000  # beyond the second number, a share of each list's misses is left out
 _LEAST_UNTAKEN = 30  # hits among the items that nobody had taken, for the ranker to learn their worth
-_RANKER = {"model": "ensemble", "dim": 4, "buckets": 48, "hidden": "64,32"}  # a request scores some 200 rows
+# The rankers are small, since a request scores some 200 rows. On few lists an ensemble validates no better.
+_RANKERS: dict[str, Any] = {"ensemble": {"buckets": 48}, "deep": {"buckets": 24, "dropout": 0.0, "embedding_l2": 0.0}}
+_LISTS_FOR_ENSEMBLE = 2000
 
 
 class WholeLog(HoldOut):
@@ -84,10 +86,13 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
             pq.write_table(rows, folder / f"{name}.parquet")
 
     folder = cached_for(log.store, {"candidates": key}, write_lists, what="its windows' candidates")
-    ranker = _ranker_setup(folder, data)
     hits = pq.read_table(
         folder / "train.parquet", columns=["item_age", "list"], filters=[("taken", "=", 1)], partitioning=None
     )
+    lists = len(hits["list"].unique())
+    model = "ensemble" if lists >= _LISTS_FOR_ENSEMBLE else "deep"
+    model = as_ctr_run(data.earlier).settings["options"]["model"] if data.earlier else model
+    ranker = _ranker_setup(folder, data, model)
     settings = {
         "version": VERSION,
         "data": key,
@@ -98,14 +103,16 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         "ranker": {"options": asdict(ranker.options), "setup": dict(ranker.settings)},
         SPLIT: asdict(Split()),  # tells the next run of a chain that no event waits to be learnt
     }
-    own = _defaults(len(ranker.train), len(hits["list"].unique()), continued=data.continued is not None)
+    own = _defaults(len(ranker.train), lists, continued=data.continued is not None)
+    usual = replace(ranker.defaults, patience=None) if model == "ensemble" else Training(optimizer="adam", lr=0.003)
     files = {name: path for name, path in ranker.files.items() if name != COLUMNS}
     last = partial(derived, log.store, "its last window", lambda: [users_of(events.between(*test))], key)
     return replace(
         Setup(**{each.name: getattr(ranker, each.name) for each in fields(Setup)}),
         test=last(metadata={WINDOW: test}) if splits.test is None else splits.test,
         metrics=[],  # these lists are samples, so their NDCG would mislead
-        defaults=own._over(replace(ranker.defaults, patience=None)),
+        defaults=own._over(usual),
+        parameter_groups=ranker.parameter_groups if model == "ensemble" else None,
         files=files | {HISTORIES: log.histories.store.path, TABLES: tables, SERVED: task.snapshot_folder(events)},
         settings=settings,
         finish=partial(choose_order, device=data.device),
@@ -171,7 +178,7 @@ def _lists(task: Any, events: Events, windows: Sequence[Window], share: float) -
                 break
 
 
-def _ranker_setup(lists: Path, data: Data) -> Any:
+def _ranker_setup(lists: Path, data: Data, model: str) -> Any:
     """Every column's kind is named, so that none is guessed from its first rows."""
     files, kinds = {side: [str(lists / f"{side}.parquet")] for side in ("train", "valid")}, dict[str, Any]()
     for column in list(pq.read_schema(files["train"][0]))[:-2]:
@@ -182,7 +189,11 @@ def _ranker_setup(lists: Path, data: Data) -> Any:
     runs = {name: as_ctr_run(run) for name in ("init", "resumed", "continued") if (run := getattr(data, name))}
     data = replace(data, test=(), hold_out=False, **dict[str, Any](files | runs))
     with quietly(), reading_as():
-        return prepare(ctr.recipe, data, ctr.recipe.Options(**usual, **kinds, **_RANKER))
+        return prepare(
+            ctr.recipe,
+            data,
+            ctr.recipe.Options(**usual, **kinds, **_RANKERS[model], model=model, dim=4, hidden="64,32"),
+        )
 
 
 def _defaults(rows: int, lists: int, *, continued: bool) -> Training:
