@@ -101,3 +101,13 @@ def test_the_kept_weights_are_an_average_of_recent_ones_and_the_last_table(tmp_p
     for name, kept in jl.load(run).module.state_dict().items():
         average = steps[0][name].lerp(steps[4][name], 1 / 1.25).lerp(steps[8][name], 1 / 1.5)
         torch.testing.assert_close(kept, steps[9][name] if name == "deep.vectors.weight" else average)
+
+
+def test_a_continued_run_keeps_another_model_with_its_settings(tmp_path, capsys):
+    rows = pd.DataFrame({"price": np.arange(2000) / 7, "click": [0, 1] * 1000})
+    first = train(tmp_path, rows, steps=1, model="deepfm", members=None)
+    rows.assign(price=rows["price"] + 0.01).to_csv(tmp_path / "next.csv", index=False)
+    job = {"train": tmp_path / "next.csv", "continue_from": first, "accept": "repeated"}
+    second = jl.train("ctr", out=tmp_path / "next", **job)
+    assert second.settings["options"] == first.settings["options"] and second.settings["setup"]["buckets"] == 12
+    assert "not used" not in capsys.readouterr().err

@@ -190,11 +190,13 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         "model": model,
         "init_std": 0.01,
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
-    } | (_ENSEMBLE_SIZES | {"members": 8 if rows <= _FEW_ROWS else 4} if model == "ensemble" else _OTHER_SIZES)
+    } | (_ENSEMBLE_SIZES if model == "ensemble" else _OTHER_SIZES)
     if earlier := data.earlier:
         defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
             raise unnamed_class_error(earlier, defaults["model"])
+    members = defaults.pop("members", None) or (8 if rows <= _FEW_ROWS else 4)
+    defaults |= {"members": members} if (options.model or defaults["model"]) == "ensemble" else {}
     names = [*_MODEL_OPTIONS, *Revision.of(data.resumed).recorded]
     unset = [name for name in names if getattr(options, name) is None]
     if data.init and not data.resumed and options.model is None:
