@@ -53,8 +53,8 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("ctr", "amazon-access/train.csv.gz", settings={"label": "ACTION"}),
-    Case("ctr", "census/train.parquet", settings={"label": "income"}),
+    Case("ctr", "amazon-access/train.csv.gz", settings={"label": "ACTION", "model": "deepfm"}),
+    Case("ctr", "census/train.parquet", settings={"label": "income", "model": "deepfm"}),
     Case("din", "movielens/ratings.csv.gz", request={"history": [1, 3, 6], "item": 47}),
     Case("din", "online-retail/transactions.parquet", request={"history": ["85123A", "71053"], "item": "22752"}),
     Case("sasrec", "movielens/ratings.csv.gz", request={"history": [1, 3, 6]}),

@@ -1,4 +1,4 @@
-"""`model.rank` beside `predict` on the joined rows: the default ctr model, 500 candidates and a history of 50.
+"""`model.rank` beside `predict` on the joined rows: ctr's deepfm, 500 candidates and a history of 50.
 
 python benchmarks/ranking.py [FOLDER to keep the run and its exports in]
 """
@@ -53,7 +53,7 @@ def main(folder: Path, title: str, **options: Any) -> None:
     if not (folder / "raw export").exists():
         folder.mkdir(parents=True, exist_ok=True)
         frame.assign(click=frame["price"] > 20).to_parquet(folder / "log.parquet")
-        run = jl.train("ctr", train=folder / "log.parquet", out=folder / "run", steps=20, **options)
+        run = jl.train("ctr", train=folder / "log.parquet", out=folder / "run", model="deepfm", steps=20, **options)
         jl.export(run, folder / "export")
         jl.export(run, folder / "raw export", raw=True)
     context = frame[OF_THE_USER].to_dict("records")[0]

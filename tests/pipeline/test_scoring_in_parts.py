@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
         folder / "items.csv", index=False
     )
     options = {"join": str(folder / "items.csv"), "ignore": "id", "steps": 5, "split_tables": True}
-    jl.train("ctr", train=folder / "train.csv", out=folder / "run", **options)
+    jl.train("ctr", model="deepfm", train=folder / "train.csv", out=folder / "run", **options)
     log(300, 1).to_csv(folder / "day/a.csv.gz", index=False)
     log(900, 2).to_csv(folder / "day/b.csv", index=False)
     log(200, 3).to_parquet(folder / "day/c.parquet")

@@ -11,6 +11,7 @@ from jagline.pipeline import _fit_arguments
     ("device", "tags", "flags", "compiled"),
     [
         ("cuda", False, [], True),
+        ("cuda", False, ["--model", "ensemble"], False),
         ("cuda", False, ["--no-compile"], False),
         ("cuda", False, ["--split-tables"], False),
         ("cuda", True, [], False),
@@ -28,5 +29,6 @@ def test_ctr_compiles_where_a_gpu_can_replay_its_steps(tmp_path, command, monkey
     if tags:
         log = tmp_path / "tags.csv"
         log.write_text("label,tags\n" + "1,a|b\n0,b|c|d\n" * 50)
+    flags = flags if "--model" in flags else [*flags, "--model", "deepfm"]
     command("train", "ctr", "--train", log, "--out", tmp_path / "run", "--steps", 1, *flags)
     assert decisions == [compiled]

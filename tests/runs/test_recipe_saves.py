@@ -9,21 +9,22 @@ from click_logs import criteo_like
 from tiny_encoders import tiny_encoder
 
 import jagline as jl
+from jagline.pipeline._scorer import Scorer
 
 
 def test_the_training_is_freed_before_the_test_loads_its_model(tmp_path, monkeypatch):
-    trained, alive_at_loads, load_weights = [], [], jl.Run.load_weights
+    trained, alive_at_loads, load = [], [], Scorer.__init__
 
     def note_tensors(event):
         if event.kind == "end":
             state = [tensor for own in event.optimizer.state.values() for tensor in own.values()]
             trained.extend(map(weakref.ref, [*event.model.parameters(), *state]))
 
-    def count_and_load(run, model, **options):
+    def count_and_load(*arguments, **options):
         alive_at_loads.append(sum(tensor() is not None for tensor in trained))
-        load_weights(run, model, **options)
+        load(*arguments, **options)
 
-    monkeypatch.setattr(jl.Run, "load_weights", count_and_load)
+    monkeypatch.setattr(Scorer, "__init__", count_and_load)
     files = [criteo_like(tmp_path / "clicks.tsv", 60)]
     run = jl.train("ctr", train=files, test=files, steps=2, hidden="8", out=tmp_path / "run", callbacks=[note_tensors])
     assert trained and alive_at_loads == [0]
