@@ -27,7 +27,7 @@ def test_the_training_is_freed_before_the_test_loads_its_model(tmp_path, monkeyp
     monkeypatch.setattr(Scorer, "__init__", count_and_load)
     files = [criteo_like(tmp_path / "clicks.tsv", 60)]
     run = jl.train("ctr", train=files, test=files, steps=2, hidden="8", out=tmp_path / "run", callbacks=[note_tensors])
-    assert trained and alive_at_loads == [0]
+    assert trained and alive_at_loads[-1] == 0  # an earlier scorer has the trained model itself
     report = json.loads((run.path / "report.json").read_text())
     assert report["test"]["auc"] and report["panels"]
 
