@@ -20,14 +20,15 @@ def test_the_training_is_freed_before_the_test_loads_its_model(tmp_path, monkeyp
             state = [tensor for own in event.optimizer.state.values() for tensor in own.values()]
             trained.extend(map(weakref.ref, [*event.model.parameters(), *state]))
 
-    def count_and_load(*arguments, **options):
-        alive_at_loads.append(sum(tensor() is not None for tensor in trained))
-        load(*arguments, **options)
+    def count_and_load(scorer, run, scoring, model=None):
+        if model is None:  # the report's scorer is given the trained model, and loads none
+            alive_at_loads.append(sum(tensor() is not None for tensor in trained))
+        load(scorer, run, scoring, model)
 
     monkeypatch.setattr(Scorer, "__init__", count_and_load)
     files = [criteo_like(tmp_path / "clicks.tsv", 60)]
     run = jl.train("ctr", train=files, test=files, steps=2, hidden="8", out=tmp_path / "run", callbacks=[note_tensors])
-    assert trained and alive_at_loads[-1] == 0  # an earlier scorer has the trained model itself
+    assert trained and alive_at_loads == [0]
     report = json.loads((run.path / "report.json").read_text())
     assert report["test"]["auc"] and report["panels"]
 
