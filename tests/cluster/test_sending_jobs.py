@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 from toys import BCE, Net, assert_same_bits
 
 import jagline as jl
-from jagline.cluster._spawning import dumps, torch_settings
+from jagline.cluster._pickling import dumps, torch_settings
 
 
 class Augmented(list):

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jagline.cluster._launchers import Cluster, launcher_environment
+from jagline.cluster._spawning import launch
 from jagline.cluster._status import Status
 from jagline.formats._input_file import read_options, reading_as
 from jagline.remote._cache import cache_folder
@@ -140,6 +141,14 @@ class Workers:
 
         return is_launched(Cluster())
 
+    @property
+    def _devices(self) -> list[Any]:
+        if self.device == "cpu":  # without importing torch
+            return ["cpu"] * self.count
+        from jagline.cluster._rendezvous import assign_devices
+
+        return assign_devices(self.device, self.count)
+
     def run(self, job: Callable[[Team], T], shared: Path | None = None) -> T:
         """Call `job` in every worker, and return worker 0's result. Under a launcher each process gets its own.
 
@@ -148,9 +157,6 @@ class Workers:
         """
         if self.count == 1 and self.ray is None and not self.are_launched:
             return job(Team(device=self.device))
-        from jagline.cluster._rendezvous import assign_devices, is_launched, join_cluster, run_on_ray
-        from jagline.cluster._spawning import launch
-
         reading = read_options()
 
         def work(group: Group | None) -> T:
@@ -158,17 +164,21 @@ class Workers:
                 return job(Team(group, self.device))
 
         def join(cluster: Cluster) -> T:
+            from jagline.cluster._rendezvous import is_launched, join_cluster
+
             if not is_launched(cluster):  # Ray's only worker
                 return work(None)
             with join_cluster(cluster, self.count, self.device, self.timeout, shared, patience=_PATIENCE) as group:
                 return work(group)
 
         if self.ray is not None:
+            from jagline.cluster._rendezvous import run_on_ray
+
             how: Any = {"workers": self.count, "servers": 0, "gpus": str(self.device).startswith("cuda")}
             return run_on_ray(self.ray, join, **how, max_restarts=0, scratch=cache_folder() / "ray")
         if self.are_launched:
             return join(Cluster())
         try:
-            return launch(work, assign_devices(self.device, self.count), timeout=self.timeout)
+            return launch(work, self._devices, timeout=self.timeout)
         except JaglineError as error:  # these workers count no steps, and bad input is no worker's fault
             raise type(error)(re.sub(r" \(worker \d+ of \d+, step 0\)$| at step 0", "", str(error))) from None

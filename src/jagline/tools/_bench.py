@@ -18,8 +18,9 @@ from torch import nn
 
 from jagline.cluster._group import Group, message
 from jagline.cluster._launchers import Cluster
+from jagline.cluster._pickling import dumps
 from jagline.cluster._rendezvous import DeviceChoice, assign_devices
-from jagline.cluster._spawning import dumps, launch
+from jagline.cluster._spawning import launch
 from jagline.cluster._status import Status, stop_exception
 from jagline.loading._batches import to_device
 from jagline.loading._ragged import Ragged

@@ -17,8 +17,8 @@ import xxhash
 from torch import Tensor, nn
 
 from jagline.cluster._group import Group
+from jagline.cluster._pickling import dumps
 from jagline.cluster._rendezvous import assign_devices
-from jagline.cluster._spawning import dumps
 from jagline.cluster._status import Status
 from jagline.loading import _progress
 from jagline.loading._batches import to_device

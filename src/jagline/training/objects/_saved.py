@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from jagline.cluster._group import flatten
-from jagline.cluster._spawning import can_be_sent
+from jagline.cluster._pickling import can_be_sent
 from jagline.training.objects._reach import Holder, Reach, is_atom, is_user_code, structure_of
 from jagline.training.objects._watch import (
     GENERATORS,
