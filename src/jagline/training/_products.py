@@ -1,6 +1,6 @@
 """A job's large float32 matrix products on the CPU: which library computes them, and how `exact` shares them out.
 
-torch gives them to MKL, which leaves half of a Zen 5's vector units idle. oneDNN is in the same build, and uses them.
+torch gives them to MKL, which does not use AVX-512 on AMD's processors. oneDNN is in the same build, and does.
 
 Both libraries cut their sums by the number of threads, which changes the last bits. So under `exact` a product is cut
 into blocks, and each block is one call on one thread.
@@ -34,10 +34,8 @@ Library = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]  # (l
 
 
 def prefers_onednn() -> bool:
-    """Only AMD has SSE4a. Zen 4 has AVX-512 at half width, and neither of the last two features."""
-    features = processor_features()
-    is_zen_5 = {"sse4a", "avx512f"} <= features and bool({"avxvnni", "avx512vp2intersect"} & features)
-    return is_zen_5 and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    is_zen_4_or_later = {"sse4a", "avx512f"} <= processor_features()  # only AMD has SSE4a
+    return is_zen_4_or_later and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
 def say_if_precision_is_slow(precision: str) -> None:
