@@ -9,9 +9,9 @@ from tiny_encoders import POSITIONS, WIDTH, tiny_encoder
 
 import jagline as jl
 from jagline.pipeline._packing import pack
+from jagline.recipes._encoding import token_states
 from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.bertsum import recipe
-from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes.bertsum._model import SentenceScorer, build_head, ranking_loss
 from jagline.recipes.bertsum._packing import Windowing
 
@@ -66,7 +66,7 @@ def test_the_cpus_own_layers_have_the_gradients_and_the_noise_of_the_librarys(en
 
     def both():
         theirs = encoder(input_ids=ids, attention_mask=rows.mask.long()).last_hidden_state[rows.mask]
-        return token_states(encoder, {"input_ids": ids}, rows), theirs
+        return token_states(encoder, rows, None), theirs
 
     ours, theirs = (states.view(300, -1).var(0).mean().item() for states in both())
     assert ours == pytest.approx(theirs, rel=0.05)

@@ -13,7 +13,7 @@ import jagline as jl
 from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS, Node, discourse_relation, edges_between
-from jagline.recipes.narrative._model import AsGraph, EdgeScore, NodeReader, RelationalConv, sample_links
+from jagline.recipes.narrative._model import AsGraph, EdgeScore, NodeReader, RelationalConv, sample_links, with_inverses
 from jagline.recipes.narrative._task import Decisions, best_threshold, choose_thresholds, score
 
 
@@ -76,6 +76,13 @@ def test_the_layer_equals_a_dense_reference(density):
     torch.testing.assert_close(*(torch.autograd.grad(result.square().sum(), inputs) for result in (found, expected)))
 
 
+def test_inverses_share_out_what_their_end_sends_and_padding_counts_for_nothing():
+    edges = torch.tensor([[0, 0, 1], [0, 1, 2], [1, 0, 2], [0, 0, 0]])
+    found, norms = with_inverses(edges, torch.tensor([1, 0.5, 0.5, 0]), 3)
+    assert found.tolist() == [*edges.tolist(), [1, 8, 0], [2, 9, 0], [2, 8, 1], [0, 8, 0]]
+    assert norms.tolist() == [1, 0.5, 0.5, 0, 0.5, 0.5, 1, 0]
+
+
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_the_edge_score_is_a_bilinear_form(diagonal):
     torch.manual_seed(0)
@@ -134,6 +141,7 @@ def test_the_transform_samples_afresh_in_training_and_the_same_in_validation(tmp
         encoder="",
         freeze=True,
         layers=2,
+        direction="both",
         dim=4,
         dropout=0,
         edge_score="",
@@ -168,7 +176,9 @@ def test_a_node_s_vector_does_not_depend_on_its_batch(tmp_path, kind):
     tokens = jl.Ragged.from_lengths(torch.arange(lengths.sum()) % 40 + 9, lengths)
     splits = lengths - torch.tensor([5, 0, 2, 1, 50, 3])
     alone = [reader({"tokens": tokens[[row]], "splits": splits[[row]]}) for row in range(6)]
-    torch.testing.assert_close(reader({"tokens": tokens, "splits": splits}), torch.cat(alone), atol=1e-5, rtol=1e-4)
+    padded = reader.read(tokens.padded(reader.encoder.config.pad_token_id), tokens.mask, splits)
+    for found in (reader({"tokens": tokens, "splits": splits}), padded):
+        torch.testing.assert_close(found, torch.cat(alone), atol=1e-5, rtol=1e-4)
 
 
 def test_scores_equal_scikit_learn_s():

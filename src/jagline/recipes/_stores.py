@@ -30,6 +30,11 @@ def saved_settings(owner: jl.Store | jl.Run, recipe: str, version: int) -> dict[
     return {name: value for name, value in saved.items() if name != "version"}
 
 
+def settings_version(resumed: jl.Run | None, newest: int) -> int:
+    """The version for a run's settings. A resumed run keeps its own."""
+    return newest if resumed is None else resumed.settings["setup"]["version"]
+
+
 def rows_where(store: AnyStore, mask: np.ndarray, what: str) -> AnyStore:
     """The store's rows for which `mask` is true, as a store in the cache. `what` describes them."""
 

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jagline as jl
 from jagline.recipes import Training
+from jagline.recipes._encoding import token_states
 from jagline.recipes._stores import count_entries
-from jagline.recipes.bertsum._encoding import token_states
 from jagline.recipes.bertsum._options import Options
 from jagline.recipes.bertsum._packing import CUES
 
@@ -36,7 +36,6 @@ class SentenceScorer(nn.Module):
         self.head = build_head(options, config.hidden_size)
         self.cue_weights = nn.Parameter(torch.zeros(_CUE_COUNTS[options.cues])) if options.cues != "none" else None
         self._intervals = has_intervals(config, options)
-        self._padding = getattr(config, "pad_token_id", None) or 0
         self._frozen, self._pooling, self._marker_last = options.freeze, options.pooling, marker_last
         self.train()
 
@@ -65,16 +64,10 @@ class SentenceScorer(nn.Module):
 
     def _sentence_vectors(self, batch: Mapping[str, Any]) -> Tensor:
         sentences, windows, segments = sentences_and_windows(batch)
-        states = torch.cat([self._encode(windows[part], segments[part]) for part in _parts(windows)]).float()
+        states = token_states(self.encoder, windows, segments.values if self._intervals else None)
         if self._pooling == "mean":
             return jl.nn.pool(sentences.with_values(states), "mean")
         return states[sentences.offsets[1:] - 1 if self._marker_last else sentences.offsets[:-1]]
-
-    def _encode(self, windows: jl.Ragged, segments: jl.Ragged) -> Tensor:
-        inputs = {"input_ids": windows.padded(self._padding)}
-        if self._intervals:
-            inputs["token_type_ids"] = segments.padded()
-        return token_states(self.encoder, inputs, windows)
 
 
 def has_intervals(config: Any, options: Options) -> bool:

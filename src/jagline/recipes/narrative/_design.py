@@ -16,7 +16,8 @@ from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._options import Options
 from jagline.util._errors import import_extra
 
-VERSION = 1  # of the stores' columns and metadata, the run's settings, and its thresholds file
+VERSION = 1  # of the stores' columns and metadata, and of a run's thresholds file
+RUN_VERSION = 2  # of a run's settings
 LABELS = {
     "plutchik": ("disgust", "surprise", "anger", "trust", "sadness", "anticipation", "joy", "fear"),
     "maslow": ("spiritual growth", "esteem", "love", "stability", "physiological"),
@@ -33,7 +34,16 @@ PRETRAINING = ("link", "sentiment")  # the tasks that need no labels in the inpu
 NODE_COLUMNS = ("story", "line", "sentence", "character")
 OTHER_SPELLINGS = {"independence": ("indep",)}
 
-_DEFAULTS = {"task": "plutchik", "labels": (), "context": 2, "max_tokens": 160, "layers": 2, "dim": 128}
+_DEFAULTS = {
+    "task": "plutchik",
+    "labels": (),
+    "encoder": "sentence-transformers/all-MiniLM-L12-v2",
+    "context": 0,
+    "max_tokens": 160,
+    "layers": 1,
+    "direction": "both",
+    "dim": 128,
+}
 _NO_LABEL = ("none", "na", "n/a")
 _NEUTRAL_BAND = 0.05  # of VADER's compound score, as its authors advise
 
@@ -103,6 +113,7 @@ class Design:
     encoder: str
     freeze: bool
     layers: int
+    direction: str
     dim: int
     dropout: float
     edge_score: str
@@ -111,7 +122,7 @@ class Design:
 
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
-        saved = saved_settings(run, "narrative", VERSION)
+        saved: Any = {"direction": "forward"} | saved_settings(run, "narrative", RUN_VERSION)  # version 1 had no other
         return cls(reading=StoryReading(**saved.pop("reading")), **saved)
 
 
@@ -119,13 +130,20 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tuple[Design, PretrainedEncoder]:
+def settle(
+    options: Options, store: jl.Store | None, run: jl.Run | None, resumed: jl.Run | None = None
+) -> tuple[Design, PretrainedEncoder]:
     """The design and its encoder. What the options leave open comes from `run`, else `store`, else the defaults.
 
-    The exception is the task: a store's comes before the run's, and a pre-training run's is never taken.
+    The exception is the task: a store's comes before the run's, and a pre-training run's is never taken. A
+    `resumed` run keeps the defaults that it began with.
     """
     packed = {} if store is None else saved_settings(store, "narrative", VERSION)
-    known: dict[str, Any] = dict(_DEFAULTS, encoder=PretrainedEncoder.DEFAULT)
+    known: dict[str, Any] = dict(_DEFAULTS)
+    if resumed is not None:
+        began = Design.of_run(resumed)
+        known |= {name: getattr(began, name) for name in ("encoder", "layers", "direction")}
+        known["context"] = began.reading.context
     own = packed.get("reading", {})
     known |= own | ({"encoder": packed["encoder"]} if packed else {})
     if run is not None:
@@ -152,7 +170,7 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
     )
     design = Design(
         reading=reading,
-        **{name: known[name] for name in ("encoder", "layers", "dim")},
+        **{name: known[name] for name in ("encoder", "layers", "direction", "dim")},
         **{name: getattr(options, name) for name in ("freeze", "edge_score", "hide", "negatives")},
         dropout=(0.3 if options.freeze else 0.2) if options.dropout is None else options.dropout,
     )
@@ -160,7 +178,7 @@ def settle(options: Options, store: jl.Store | None, run: jl.Run | None) -> tupl
 
 
 def _refuse_changes(options: Options, earlier: Design, run: jl.Run) -> None:
-    for name in ("encoder", "dim"):
+    for name in ("encoder", "direction", "dim"):
         if getattr(options, name) not in (None, getattr(earlier, name)):
             raise jl.JaglineError(
                 f"--{name} is {getattr(options, name)}, but {run.url or run.path} has {getattr(earlier, name)}; "

@@ -20,14 +20,13 @@ import jagline as jl
 from jagline.formats._cache import cached
 from jagline.loading._derived import derived
 from jagline.nn._dropout import Dropout
+from jagline.recipes._encoding import token_states
 from jagline.recipes._text import PretrainedEncoder
 from jagline.recipes.narrative._design import UNLABELLED, VERSION, Design, digest
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.remote._cache import temporary_folder
 from jagline.util._messages import say_progress
 
-_GROUP_TOKENS = 4096
-_GROUP_PADDING = 48  # about what one more call of the encoder costs, in tokens
 _LARGEST_WEIGHT = 10.0
 _NODES_AT_ONCE = 1 << 16
 _NODE_COLUMNS = ("tokens", "splits", "vectors", "labels")
@@ -48,19 +47,17 @@ class NodeReader(nn.Module):
         if hasattr(self.encoder, "pooler"):  # it is not used, and is random in some published models
             self.encoder.pooler = None
         self.width = 2 * encoder.config.hidden_size
-        self._padding = encoder.tokenizer.pad_token_id or 0
         self._has_segments = getattr(encoder.config, "type_vocab_size", 0) > 1
 
     def forward(self, batch: Mapping[str, Any]) -> Tensor:
         tokens, splits = batch["tokens"], batch["splits"]
-        (lengths, order), vectors = tokens.lengths.sort(stable=True), []
-        for group in _similar_lengths(lengths.tolist()):
-            some = tokens[order[group]]
-            vectors.append(self.read(some.padded(self._padding).long(), some.mask, splits[order[group]]))
-        return torch.cat(vectors).index_select(0, order.argsort())
+        is_second = tokens.positions >= splits[tokens.row_ids]
+        states = token_states(self.encoder, tokens, is_second if self._has_segments else None)
+        texts = jl.Ragged.from_lengths(states, torch.stack([splits, tokens.lengths - splits], 1).flatten())
+        return jl.nn.pool(texts, "mean").view(-1, self.width)
 
     def read(self, ids: Tensor, real: Tensor, splits: Tensor) -> Tensor:
-        """The nodes' vectors from padded token ids. `real` is true on the tokens that are not padding."""
+        """The same for ONNX, from padded token ids. `real` is true on the tokens that are not padding."""
         second = real & (torch.arange(real.shape[1], device=real.device) >= splits[:, None])
         states = self.encoder(
             input_ids=ids,
@@ -69,18 +66,6 @@ class NodeReader(nn.Module):
         ).last_hidden_state
         parts = torch.stack([real & ~second, second], 1).to(states.dtype)  # [nodes, 2, tokens]
         return (parts / parts.sum(2, keepdim=True).clamp(min=1) @ states).flatten(1)
-
-
-def _similar_lengths(lengths: list[int]) -> Iterator[slice]:
-    """Cut rising lengths into runs that need little padding."""
-    start = total = 0
-    for index, length in enumerate(lengths):
-        padded = (index - start) * length
-        if index > start and (padded - total > _GROUP_PADDING or padded + length > _GROUP_TOKENS):
-            yield slice(start, index)
-            start, total = index, 0
-        total += length
-    yield slice(start, len(lengths))
 
 
 class RelationalConv(nn.Module):
@@ -103,6 +88,15 @@ class RelationalConv(nn.Module):
         messages = nodes.index_select(0, source[order]) * norms[order, None].to(nodes.dtype)
         sums = jl.nn.pool(jl.Ragged.from_lengths(messages, lengths))
         return self.own(nodes) + sums.view(-1, kinds * width) @ self.relations.flatten(0, 1)
+
+
+def with_inverses(edges: Tensor, norms: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
+    """The edges, and each of them backwards under a relation of its own. One with a norm of 0 is padding."""
+    source, relation, destination = edges.unbind(1)
+    is_real = (norms > 0).long()
+    leaving = is_real.new_zeros(nodes).index_add(0, source, is_real)
+    inverses = torch.stack([destination, relation + len(RELATIONS), source], 1)
+    return torch.cat([edges, inverses]), torch.cat([norms, is_real / leaving[source].clamp(min=1)])
 
 
 class EdgeScore(nn.Module):
@@ -139,7 +133,9 @@ class StoryModel(nn.Module):
             nn.Linear(reader.width, width),
         )
         self.between = nn.Sequential(nn.GELU(), Dropout(design.dropout))
-        self.layers = nn.ModuleList(RelationalConv(width, len(RELATIONS)) for _ in range(design.layers))
+        self._both_ways = design.direction == "both"
+        relations = len(RELATIONS) * (2 if self._both_ways else 1)
+        self.layers = nn.ModuleList(RelationalConv(width, relations) for _ in range(design.layers))
         # Weights are inherited by name, so a head's name says what it predicts.
         if reading.task == "link":
             score = EdgeScore(width, len(RELATIONS), diagonal=design.edge_score == "diagonal")
@@ -150,8 +146,11 @@ class StoryModel(nn.Module):
 
     def forward(self, graph: Mapping[str, Any]) -> dict[str, Tensor]:
         nodes = self.entry(graph["vectors"] if "vectors" in graph else self.reader(graph))
+        edges, norms = graph["edges"], graph["norms"]
+        if self._both_ways:
+            edges, norms = with_inverses(edges, norms, nodes.shape[0])
         for layer in self.layers:
-            nodes = nodes + layer(self.between(nodes), graph["edges"], graph["norms"])
+            nodes = nodes + layer(self.between(nodes), edges, norms)
         (head,) = self.heads.values()
         known = {"labels": graph["labels"]} if "labels" in graph else {}
         if "candidates" not in graph:

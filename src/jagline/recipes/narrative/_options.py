@@ -14,17 +14,19 @@ class Options(OptionSet):
     labels: str | None = None
     """The names of your own labels, such as calm,tense. This makes the task custom."""
     encoder: str | None = None
-    """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L6-v2."""
+    """A Hugging Face model's name or folder. By default sentence-transformers/all-MiniLM-L12-v2."""
     freeze: bool = False
     """Do not train the encoder: compute its outputs once, and cache them."""
     encoder_lr_factor: float | None = None
     """The encoder's learning rate as a share of --lr. By default 0.2 at width 384, and less for wider encoders."""
     context: int | None = None
-    """How many of a character's earlier sentences the encoder reads with each node. By default 2."""
+    """How many of a character's earlier sentences the encoder reads with each node. By default 0."""
     max_tokens: int | None = None
     """The most tokens in a node's text. By default 160."""
     layers: int | None = None
-    """The number of R-GCN layers; 0 leaves the graph out. By default 2."""
+    """The number of R-GCN layers; 0 leaves the graph out. By default 1."""
+    direction: Literal["both", "forward"] | None = None
+    """Which way the graph passes information. By default both; with forward, no label depends on later sentences."""
     dim: int | None = None
     """The width of the R-GCN layers. By default 128."""
     dropout: float | None = None

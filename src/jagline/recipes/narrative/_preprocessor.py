@@ -80,7 +80,7 @@ class StoryPreprocessor(Preprocessor):
         store = like if isinstance(like, jl.Store) else next(iter(source.stores), None)
         if source.purpose == "pack" and run is not None and options.task is None and options.labels is None:
             options = replace(options, task=Design.of_run(run).reading.task)  # unlike --init, even a pre-training task
-        return cls(*settle(options, store, run), options.find_characters)
+        return cls(*settle(options, store, run, resumed), options.find_characters)
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:

@@ -17,9 +17,9 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
-from jagline.recipes._stores import count_entries, whole_column
+from jagline.recipes._stores import count_entries, settings_version, whole_column
 from jagline.recipes._text import ENCODER, shortened
-from jagline.recipes.narrative._design import PRETRAINING, UNLABELLED, VERSION, Design, StoryReading
+from jagline.recipes.narrative._design import PRETRAINING, RUN_VERSION, UNLABELLED, VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import AsGraph, NodeReader, StoryModel, labelled, loss_for, with_vectors
 from jagline.recipes.narrative._options import Options
@@ -243,7 +243,7 @@ class StoryTask(Task[StoryPreprocessor, Options]):
             transform=AsGraph(design),
             batching=jl.Batching(columns=["edges", "splits", *columns], length_column="splits"),
             defaults=_training_defaults(design, train),
-            settings={"version": VERSION} | asdict(design),
+            settings={"version": settings_version(data.resumed, RUN_VERSION)} | asdict(design),
             parameter_groups=partial(_parameter_groups, options=self.options, width=encoder.config.hidden_size),
             finish=None if design.reading.task == "sentiment" else finish,
         )
