@@ -191,7 +191,7 @@ def test_init_takes_the_encoder_from_the_run_and_freeze_keeps_it(train, run, tmp
     train("--init", run, "--freeze", "--steps", 3, encoder=None)
     before, after = weights(run), weights(tmp_path / "run")
     changed = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {"head", "cue_weights"}
+    assert changed == {"head", "cue_weights", "word_head"}
     assert "leave out --encoder" in train("--init", run, "--steps", 1, out="other", status=2).err
 
 

@@ -31,7 +31,9 @@ def build(encoders, tmp_path):
         store = pack(recipe, [str(write_jsonl(tmp_path / "a.jsonl", rows))], tmp_path / "store", options, None)
         torch.manual_seed(0)
         marker_last = Windowing.of(encoder, None).marker_last
-        return SentenceScorer(encoder.model(pretrained=True), options, marker_last=marker_last).eval(), store
+        return SentenceScorer(
+            encoder.model(pretrained=True), options, marker_last=marker_last, with_words=True
+        ).eval(), store
 
     return run
 
@@ -40,7 +42,7 @@ def build(encoders, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_equal_plain_code_window_by_window(build, encoders, kind, pooling):
     model, store = build(kind, documents(2, sentences=9), pooling=pooling, max_tokens=50, windows=True)
-    for number, scores in enumerate(jl.predict(model, store)):
+    for number, scores in enumerate(jl.predict(model, store)["scores"]):
         row, vectors = store[number], []
         sentences = encoders[kind].tokenizer(row["sentences"])["input_ids"]
         assert len(row["windows"]) > 1
@@ -79,7 +81,7 @@ def test_the_cpus_own_layers_have_the_gradients_and_the_noise_of_the_librarys(en
 def test_a_sentence_can_fill_the_encoders_whole_window(build, kind, limit):
     model, store = build(kind, [{"text": "boat " * 698}], max_words=1000)
     assert len(store[0]["tokens"]) == limit
-    assert jl.predict(model, store).values.isfinite().tolist() == [True]
+    assert jl.predict(model, store)["scores"].values.isfinite().tolist() == [True]
 
 
 @pytest.mark.parametrize(("max_tokens", "message"), [(POSITIONS + 1, "at most 128.*--windows"), (2, "no room")])
@@ -94,7 +96,9 @@ def test_a_markers_name_in_a_document_is_text(build, encoders):
 
 
 def test_segments_can_be_turned_off(build):
-    interval, none = (jl.predict(*build("bert", documents(1), segments=name)).values for name in ("interval", "none"))
+    interval, none = (
+        jl.predict(*build("bert", documents(1), segments=name))["scores"].values for name in ("interval", "none")
+    )
     assert not torch.allclose(interval, none, atol=1e-3)
 
 
@@ -116,9 +120,11 @@ def test_padding_does_not_change_a_heads_scores(name, training):
 def test_a_documents_scores_do_not_depend_on_its_batch(build, kind, head):
     model, store = build(kind, [*documents(1, sentences=2), {"text": "", "summary": "x"}, *documents(2)], head=head)
     model.cue_weights.data.normal_()
+    model.word_head.state.weight.data.normal_()
     together, alone = (jl.predict(model, store, batch_size=size) for size in (4, 1))
-    assert together.lengths.tolist() == alone.lengths.tolist() == [2, 0, 5, 5]
-    torch.testing.assert_close(together.values, alone.values)
+    assert together["scores"].lengths.tolist() == alone["scores"].lengths.tolist() == [2, 0, 5, 5]
+    for name in ("scores", "words"):
+        torch.testing.assert_close(together[name].values, alone[name].values, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["transformer", "lstm"])

@@ -1,13 +1,15 @@
 """The oracle, ROUGE, and the choice of sentences, against plain code."""
 
 import random
-from itertools import combinations
+from collections import Counter, defaultdict
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from jagline.recipes.bertsum._rouge import Overlap, Scored, choose_count, rouge_for
+from jagline.recipes.bertsum._rouge import Overlap, rouge_for
+from jagline.recipes.bertsum._selection import Scored, choose_length
 
 PLAIN = RougeScorer(["rouge1", "rouge2"])
 
@@ -95,14 +97,48 @@ def ranked(wanted):
 
 @pytest.mark.parametrize("wanted", [1, 2, 6])
 def test_the_count_that_scores_best_is_chosen(wanted):
-    count, tried = choose_count([ranked(wanted)] * 5, rouge_for("en"), blocking=True)
-    assert count == wanted
-    assert tried[wanted] == 100
+    assert choose_length([ranked(wanted)] * 5, rouge_for("en"), blocking=True).sentences == wanted
 
 
 def test_a_gain_within_the_noise_does_not_lengthen_summaries():
     few = [ranked(2)] * 4 + [ranked(3)] * 5
-    count, tried = choose_count(few, rouge_for("en"), blocking=True)
-    assert tried[3] > tried[2]
-    assert count == 2
-    assert choose_count(few * 30, rouge_for("en"), blocking=True)[0] == 3
+    assert choose_length(few, rouge_for("en"), blocking=True).sentences == 2
+    assert choose_length(few * 30, rouge_for("en"), blocking=True).sentences == 3
+
+
+def with_words(rng, sentences):
+    """A document of words from a small stock, each on a token of its own after a marker, with random logits."""
+    rows = [rng.integers(9, size=rng.integers(1, 7)).tolist() for _ in range(sentences)]
+    words = np.array([word for row in rows for word in (-1, *row)])
+    arrays = words, rng.normal(-1, 2, (len(words), 4)), np.array([len(row) + 1 for row in rows])
+    texts = [" ".join(f"w{word}" for word in row) for row in rows]
+    return rows, Scored(texts, range(sentences), "", rng.random(sentences), arrays)
+
+
+def expected_f1(rows, logits, chosen, reference_words):
+    found, own = defaultdict(list), iter(logits)
+    for row in rows:
+        next(own)
+        for place, each in zip(range(len(row)), own, strict=False):
+            found[row[place]].append(each[:3])
+            found[tuple(row[place : place + 2])].append(each[3:])
+    counts = Counter(gram for number in chosen for gram in (*rows[number], *pairwise(rows[number])))
+    gain = sum((1 / (1 + np.exp(-np.mean(found[gram], 0))))[:count].sum() for gram, count in counts.items())
+    return gain / (sum(len(rows[number]) for number in chosen) + reference_words)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_whole_summary_is_the_set_that_plain_code_expects_most_of(seed):
+    rows, document = with_words(np.random.default_rng(seed), 1 + seed % 5)
+    sets = [each for size in range(1, len(rows) + 1) for each in combinations(range(len(rows)), size)]
+    for reference_words in (1, 6, 50):
+        best = max(sets, key=lambda each: expected_f1(rows, document.words[1], each, reference_words))
+        assert document.best_whole(reference_words, rouge_for("en"), blocking=False) == list(best)
+
+
+def test_a_whole_summary_keeps_to_blocking_and_has_a_sentence_even_if_none_has_a_word():
+    arrays = np.array([0, 1, 2, 0, 1, 2, 3]), np.full((7, 4), 9.0), np.array([3, 4])
+    document = Scored(["a b c", "a b c d"], [0, 1], "", [0, 0], arrays)
+    assert [document.best_whole(50, rouge_for("en"), blocking=each) for each in (False, True)] == [[0, 1], [1]]
+    marks = Scored(["?", "!"], [0, 1], "", [0, 1], (np.array([-1, -1]), np.zeros((2, 4)), np.array([1, 1])))
+    assert marks.best_whole(50, rouge_for("en"), blocking=True) == [1]

@@ -72,7 +72,7 @@ class Options(PackingOptions, DocumentInputs):
     head_lr: float | None = None
     """The learning rate of all but the encoder. By default it suits the head, and is at least --lr."""
     sentences: int | None = None
-    """The number of sentences in a summary. By default validation chooses."""
+    """The number of sentences in a summary. By default each summary is chosen as a whole, with its length."""
     blocking: Literal["trigram", "none"] = "trigram"
     """Pass over a sentence that shares three words in a row with one already taken."""
 
@@ -93,7 +93,7 @@ class Options(PackingOptions, DocumentInputs):
 @dataclass(frozen=True, kw_only=True)
 class Scoring(DocumentInputs, recipes.Scoring):
     sentences: int | None = None
-    """The number of sentences in a summary. By default, the run's."""
+    """The number of sentences in a summary. By default, as in the run."""
     blocking: Literal["trigram", "none"] | None = None
     """Pass over a sentence that shares three words in a row with one already taken. By default, as in the run."""
     windows: bool = False

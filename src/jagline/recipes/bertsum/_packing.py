@@ -10,9 +10,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, islice
-from typing import Any, TypeVar
+from functools import cache
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -20,11 +20,12 @@ from jagline import JaglineError
 from jagline.recipes._text import PretrainedEncoder, split_line
 from jagline.recipes.bertsum._documents import Document
 from jagline.recipes.bertsum._options import PackingOptions
-from jagline.recipes.bertsum._rouge import Overlap, Words, rouge_for
+from jagline.recipes.bertsum._rouge import Overlap, Rouge, Words, rouge_for
 from jagline.util._errors import import_extra
 
-VERSION = 1  # of a store's columns, and of what a run keeps
-CUES = 2
+VERSION = 2  # of a store's columns, and of what a run keeps; version 1 has no words
+CUES, WORD_CUES = 2, 3
+REPEATS = 3  # a word's targets say whether the reference has it at least once, twice and three times
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -41,6 +42,11 @@ SCHEMA = pa.schema(
         "oracle": pa.list_(pa.bool_()),
     }
 )
+WORD_COLUMNS = {  # an entry for each token, which counts only if one of ROUGE's words starts there
+    "words": pa.list_(pa.int32()),  # the word's number in the document, or -1
+    "word_cues": pa.list_(pa.list_(pa.float32(), WORD_CUES)),
+    "word_targets": pa.list_(pa.list_(pa.bool_(), REPEATS + 1)),  # the last is for the pair with the next word
+}
 MODEL_COLUMNS = ["tokens", "windows", "lengths", "cues"]
 
 _PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
@@ -126,12 +132,23 @@ class Windowing:
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.window} {self.tokenizer_json}".encode()).hexdigest()[:32]
 
-    def windows(self, sentences: Iterable[str]) -> Iterator[list[list[int]]]:
-        """Each window's whole sentences, as tokens with markers. Only a sentence longer than a window is cut."""
-        tokenizer, room = _parsed(self.tokenizer_json), self.window - len(self.before) - len(self.after)
-        own_tokens = (tokenizer.encode(sentence, add_special_tokens=False).ids[:room] for sentence in sentences)
+    def windows(self, sentences: Iterable[str]) -> Iterator[list["Sentence"]]:
+        """Each window's whole sentences. Only a sentence longer than a window is cut."""
+        return in_groups(map(self._sentence, sentences), lambda each: len(each.tokens), self.window)
+
+    def _sentence(self, text: str) -> "Sentence":
+        own = _parsed(self.tokenizer_json).encode(text, add_special_tokens=False)
+        room = self.window - len(self.before) - len(self.after)
+        spans = enumerate(own.offsets[:room], len(self.before))
+        places = {character: place for place, span in spans for character in range(*span)}
         # Without markers, a sentence of characters that the tokenizer drops would have no vector.
-        return in_groups(([*self.before, *own, *self.after] or [0] for own in own_tokens), len, self.window)
+        return Sentence(text, [*self.before, *own.ids[:room], *self.after] or [0], places)
+
+
+class Sentence(NamedTuple):
+    text: str
+    tokens: list[int]  # with markers
+    places: dict[int, int]  # of each character's token
 
 
 @cache
@@ -157,11 +174,14 @@ def _positions(encoder: PretrainedEncoder) -> int | None:
     return count if padding is None else count - padding - 1  # RoBERTa's positions start after the padding id
 
 
-def as_rows(documents: Sequence[Document], packing: PackingOptions, windowing: Windowing) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([_row(document, packing, windowing) for document in documents], SCHEMA)
+def as_rows(
+    documents: Sequence[Document], packing: PackingOptions, windowing: Windowing, *, with_words: bool
+) -> pa.RecordBatch:
+    schema = pa.schema([*SCHEMA, *WORD_COLUMNS.items()]) if with_words else SCHEMA
+    return pa.RecordBatch.from_pylist([_row(each, packing, windowing, with_words) for each in documents], schema)
 
 
-def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> dict[str, Any]:
+def _row(document: Document, packing: PackingOptions, windowing: Windowing, with_words: bool) -> dict[str, Any]:
     sentences, summary = document.text, document.summary
     if isinstance(sentences, str):
         sentences = split_sentences(sentences, packing.language)
@@ -172,12 +192,14 @@ def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> d
     texts = [_cut(sentences[number], packing.max_words) for number in eligible]
     every_window = windowing.windows(map(str.lower, texts) if packing.lowercase else texts)
     windows = list(every_window if packing.windows else islice(every_window, 1))
-    tokens = list(chain.from_iterable(windows))
+    read = list(chain.from_iterable(windows))
+    tokens = [sentence.tokens for sentence in read]
     scored = len(tokens)
 
     rouge, reference = rouge_for(packing.language), "\n".join(summary)
     words = [rouge.tokenize(text) for text in texts]
-    overlap = Overlap(words[:scored], rouge.tokenize(reference))
+    spread, wanted = Counter(chain.from_iterable(map(set, words))), rouge.tokenize(reference)
+    overlap = Overlap(words[:scored], wanted)
     oracle = (overlap.greedy if packing.oracle == "greedy" else overlap.exhaustive)(packing.oracle_sentences)
     return {
         "id": document.id,
@@ -188,24 +210,41 @@ def _row(document: Document, packing: PackingOptions, windowing: Windowing) -> d
         "tokens": list(chain.from_iterable(tokens)),
         "windows": list(map(len, windows)),
         "lengths": list(map(len, tokens)),
-        "cues": _cues(words, scored),
+        "cues": _cues(words[:scored], spread),
         "rouge": overlap.alone().tolist(),
         "oracle": [number in oracle for number in range(scored)],
-    }
+    } | (_word_columns(read, wanted, spread, len(words), rouge) if with_words else {})
+
+
+def _word_columns(
+    read: Sequence[Sentence], reference: Words, spread: Counter[str], sentences: int, rouge: Rouge
+) -> dict[str, list[Any]]:
+    """`spread` says in how many of the document's `sentences` each word is."""
+    counts, pairs, numbers = Counter(reference), set(pairwise(reference)), dict[str, int]()
+    columns: dict[str, list[Any]] = {name: [] for name in WORD_COLUMNS}
+    for text, tokens, places in read:
+        words = {places[start]: word for start, word in rouge.words_at(text).items() if start in places}
+        following = dict(zip(words, list(words.values())[1:], strict=False))
+        for place in range(len(tokens)):
+            word = words.get(place, "")
+            count, repeats = spread[word] or 1, [counts[word] > times for times in range(REPEATS)]
+            columns["words"].append(numbers.setdefault(word, len(numbers)) if word else -1)
+            columns["word_cues"].append([math.log(count), float(count == 1), count / sentences])
+            columns["word_targets"].append([*repeats, (word, following.get(place)) in pairs])
+    return columns
 
 
 def _cut(sentence: str, max_words: int) -> str:
     return " ".join(sentence[: max_words * _LONGEST_WORD].split()[:max_words])
 
 
-def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
+def _cues(sentences: Sequence[Words], spread: Counter[str]) -> list[list[float]]:
     """Two measures of how a sentence's words recur in other sentences, those past the window included.
 
     Each is shifted to about zero. Words of up to three letters are mostly function words, and are left out.
     """
-    spread = Counter(chain.from_iterable(map(set, sentences)))
     cues = []
-    for words in sentences[:scored]:
+    for words in sentences:
         counts = sorted(spread[word] for word in set(words) if len(word) > 3 or not word.isascii()) or [1]
         mean_log = sum(map(math.log, counts)) / len(counts)
         recurring = sum(count > 1 for count in counts) / len(counts)
@@ -214,10 +253,10 @@ def _cues(sentences: Sequence[Words], scored: int) -> list[list[float]]:
 
 
 def rows_on_all_cores(
-    documents: Iterable[Document], packing: PackingOptions, windowing: Windowing
+    documents: Iterable[Document], function: Callable[[list[Document]], pa.RecordBatch]
 ) -> Iterator[tuple[list[Document], pa.RecordBatch]]:
     """The documents in order, some at a time, with their rows. Few are read ahead, so memory stays bounded."""
-    loky, function = import_extra("loky", "text"), partial(as_rows, packing=packing, windowing=windowing)
+    loky = import_extra("loky", "text")
     cores, tasks = loky.cpu_count(), in_groups(documents, _work, _TASK_CHARACTERS)
     first = list(islice(tasks, _WORTH_STARTING))
     if cores == 1 or len(first) < _WORTH_STARTING:

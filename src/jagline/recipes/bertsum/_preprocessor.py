@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +24,7 @@ from jagline.recipes._stores import rows_where, saved_settings
 from jagline.recipes._text import PretrainedEncoder, has_own_columns
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
 from jagline.recipes.bertsum._options import DocumentInputs, Options, PackingOptions, Scoring
-from jagline.recipes.bertsum._packing import MODEL_COLUMNS, SCHEMA, VERSION, Windowing, as_rows, rows_on_all_cores
+from jagline.recipes.bertsum._packing import MODEL_COLUMNS, VERSION, WORD_COLUMNS, Windowing, as_rows, rows_on_all_cores
 from jagline.util._messages import say, say_progress
 
 _MOST_SENTENCES_IN_WINDOWS = 5000
@@ -45,17 +46,25 @@ class DocumentPreprocessor(Preprocessor):
     Args:
         encoder_name: As the user gave it. `encoder` itself may come from the copy in a run or a store.
         inputs: The names of the columns and folders. Each source has its own `--mapping`.
+        with_words: The model scores words too, so as to choose a summary as a whole.
     """
 
     def __init__(
-        self, encoder_name: str, encoder: PretrainedEncoder, packing: PackingOptions, inputs: DocumentInputs
+        self,
+        encoder_name: str,
+        encoder: PretrainedEncoder,
+        packing: PackingOptions,
+        inputs: DocumentInputs,
+        *,
+        with_words: bool,
     ) -> None:
         self.encoder_name, self.encoder, self.packing, self.inputs = encoder_name, encoder, packing, inputs
-        self.windowing = Windowing.of(encoder, packing.max_tokens)
+        self.windowing, self.with_words = Windowing.of(encoder, packing.max_tokens), with_words
+        self._rows = partial(as_rows, packing=packing, windowing=self.windowing, with_words=with_words)
 
     @classmethod
     def fit(cls, source: Source) -> Self:
-        return cls._of(source.options, None)
+        return cls._of(source.options, None, None)
 
     @classmethod
     def inherit(cls, source: Source, like: jl.Store | jl.Run | None, resumed: jl.Run | None) -> Self:
@@ -67,7 +76,7 @@ class DocumentPreprocessor(Preprocessor):
                 raise jl.JaglineError(f"{named} has the encoder {earlier['encoder']!r}; leave out --encoder")
         elif stores:
             options = _with_choices_of(options, stores[0].metadata)
-        return cls._of(options, resumed or like)
+        return cls._of(options, resumed or like, resumed or (like if source.purpose == "pack" else None))
 
     @classmethod
     def load(cls, owner: jl.Store | jl.Run, options: Scoring) -> Self:
@@ -77,14 +86,17 @@ class DocumentPreprocessor(Preprocessor):
         most = options.max_sentences or (_MOST_SENTENCES_IN_WINDOWS if options.windows else packing.max_sentences)
         packing = replace(packing, windows=packing.windows or options.windows, max_sentences=most)
         names = {name: getattr(options, name) or getattr(trained, name) for name in _NAMING_OPTIONS}
-        return cls(earlier["encoder"], PretrainedEncoder.load(owner), packing, DocumentInputs(**names))
+        encoder, inputs = PretrainedEncoder.load(owner), DocumentInputs(**names)
+        return cls(earlier["encoder"], encoder, packing, inputs, with_words=_has_words(owner))
 
     @classmethod
-    def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None) -> Self:
+    def _of(cls, options: Options, encoder_owner: jl.Store | jl.Run | None, model: jl.Store | jl.Run | None) -> Self:
+        """The rows have words if those of `model` have, or without one, unless a summary's length is fixed."""
         name = options.encoder or PretrainedEncoder.DEFAULT
         encoder = PretrainedEncoder(name) if encoder_owner is None else PretrainedEncoder.load(encoder_owner)
         inputs = DocumentInputs(**{key: getattr(options, key) for key in _NAMING_OPTIONS})
-        return cls(name, encoder, PackingOptions.of(options), inputs)
+        with_words = not options.sentences if model is None else _has_words(model)
+        return cls(name, encoder, PackingOptions.of(options), inputs, with_words=with_words)
 
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
@@ -105,7 +117,7 @@ class DocumentPreprocessor(Preprocessor):
 
     def in_memory(self, source: Source) -> MemoryStore:
         """The rows are made in this process, whereas `write` may start others."""
-        return MemoryStore([as_rows(list(self._documents(source)), self.packing, self.windowing)])
+        return MemoryStore([self._rows(list(self._documents(source)))])
 
     def reuse(self, source: Source) -> jl.Store | None:
         if all(self.row_settings.items() <= store.metadata.items() for store in _checked_stores(source)):
@@ -126,12 +138,13 @@ class DocumentPreprocessor(Preprocessor):
     def row_settings(self) -> dict[str, Any]:
         """All that decides a document's row, as a store's metadata has it."""
         packing = asdict(replace(self.packing, max_tokens=self.windowing.window))
-        return {"version": VERSION, "packing": packing, "tokenizer": self.windowing.fingerprint}
+        version = {"version": VERSION, "words": True} if self.with_words else {"version": 1}
+        return version | {"packing": packing, "tokenizer": self.windowing.fingerprint}
 
     def _batches(self, source: Source, gaps: dict[str, Any]) -> Iterator[pa.RecordBatch]:
         """A row for every document. Those that lack something are added to `gaps` as they go by."""
         done, shown = 0, time.monotonic()
-        for documents, batch in rows_on_all_cores(self._documents(source), self.packing, self.windowing):
+        for documents, batch in rows_on_all_cores(self._documents(source), self._rows):
             rows = batch.select(["reference", "eligible", "lengths"]).to_pylist()
             for document, row in zip(documents, rows, strict=True):
                 scored = len(row["lengths"])
@@ -147,12 +160,16 @@ class DocumentPreprocessor(Preprocessor):
         if not done:
             if source.purpose == "pack":
                 raise jl.JaglineError(f"{source.name} holds no documents")
-            yield pa.RecordBatch.from_pylist([], SCHEMA)
+            yield self._rows([])
 
     def _documents(self, source: Source) -> Iterator[Document]:
         """The source's documents, where one without an id gets its number, from 1."""
         documents = _stored_documents(source) if source.stores else read_documents(source, self.inputs)
         return (replace(each, id=each.id or str(number)) for number, each in enumerate(documents, 1))
+
+
+def _has_words(owner: jl.Store | jl.Run) -> bool:
+    return saved_settings(owner, "bertsum", VERSION).get("words", False)
 
 
 def _stored_documents(source: Source) -> Iterator[Document]:
@@ -243,7 +260,7 @@ def with_summaries(store: AnyStore) -> AnyStore:
 
 def for_training(store: jl.Store, packing: PackingOptions, name: str) -> jl.Store:
     """The rows that pass the training filters, without their text."""
-    columns = [*MODEL_COLUMNS, "rouge", "oracle"]
+    columns = [*MODEL_COLUMNS, "rouge", "oracle", *(name for name in WORD_COLUMNS if name in store.schema)]
 
     def batches() -> Iterator[pa.RecordBatch]:
         return (batch.filter(batch["trainable"]).select(columns) for batch in store.batches([*columns, "trainable"]))

@@ -1,13 +1,10 @@
-"""ROUGE, the oracle that maximises it, and the choice of a summary's sentences from their scores."""
+"""ROUGE, and the oracle that maximises it."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache, lru_cache
 from itertools import combinations, islice, pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +13,9 @@ from jagline.util._errors import import_extra
 KINDS = {"rouge1": "rouge1", "rouge2": "rouge2", "rougeL": "rougeLsum"}  # papers report the summary-level ROUGE-L
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and ideographs count one by one
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0970-\u0dff])+")
+_ENGLISH_WORD = re.compile(r"[A-Za-z0-9]+")
 _CELLS_AT_ONCE = 1 << 20
 _TIE = 1e-12
-_MOST_SENTENCES, _COUNTS_PAST_THE_BEST = 30, 2  # when a summary's length is chosen
-TEXT_COLUMNS = ["sentences", "eligible", "reference"]
 Words = Sequence[str]
 
 
@@ -39,10 +35,15 @@ class Rouge:
         self._scorers = import_extra("rouge_score.rouge_scorer", "text")
         english = import_extra("rouge_score.tokenizers", "text").DefaultTokenizer(use_stemmer=True)
         split = english.tokenize if language == "en" else plain_words
+        self._word = _ENGLISH_WORD if language == "en" else _WORD
         self._split = lru_cache(maxsize=1 << 18)(split)  # stemming is most of the cost, and words repeat
 
     def tokenize(self, text: str) -> list[str]:
         return [word for piece in text.split() for word in self._split(piece)]
+
+    def words_at(self, text: str) -> dict[int, str]:
+        """The words that `tokenize` gives, by their first character's place."""
+        return {found.start(): word for found in self._word.finditer(text) for word in self._split(found[0])}
 
     def each(
         self, references: Iterable[str], summaries: Iterable[Sequence[str]], names: Sequence[str] = tuple(KINDS)
@@ -142,59 +143,3 @@ class _Grams:
 
     def f1(self, counts: np.ndarray, grams_in_both: np.ndarray) -> np.ndarray:
         return 2 * np.minimum(counts, self._wanted).sum(axis=1) / np.maximum(grams_in_both, 1)
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A document with the model's scores, which belong to its first `eligible` sentences."""
-
-    sentences: Sequence[str]
-    eligible: Sequence[int]
-    reference: str
-    scores: Sequence[float]
-
-    def best(self, count: int, *, blocking: bool) -> list[int]:
-        """The numbers of the best sentences, in document order. Blocking can leave fewer than `count`."""
-        taken: list[int] = []
-        seen: set[tuple[str, ...]] = set()
-        for place in sorted(range(len(self.scores)), key=lambda place: -self.scores[place]):
-            if len(taken) == count:
-                break
-            words = plain_words(self.sentences[self.eligible[place]]) if blocking else []
-            trigrams = set(zip(words, words[1:], words[2:], strict=False))
-            if seen.isdisjoint(trigrams):
-                taken.append(self.eligible[place])
-                seen |= trigrams
-        return sorted(taken)
-
-    def text(self, numbers: Sequence[int]) -> list[str]:
-        return [self.sentences[number] for number in numbers]
-
-
-def scored_documents(columns: Mapping[str, Any], scores: Any) -> list[Scored]:
-    """The documents of a batch or an Arrow record batch, each with its row of the model's `scores`."""
-    lists = [columns[name] if isinstance(columns[name], list) else columns[name].tolist() for name in TEXT_COLUMNS]
-    return [Scored(*row) for row in zip(*lists, scores.tolist(), strict=True)]
-
-
-def summaries(documents: Sequence[Scored], count: int, *, blocking: bool) -> list[list[str]]:
-    return [document.text(document.best(count, blocking=blocking)) for document in documents]
-
-
-def choose_count(documents: Sequence[Scored], rouge: Rouge, *, blocking: bool) -> tuple[int, dict[int, float]]:
-    """The fewest sentences whose ROUGE-1 is within one standard error of the best, and the ROUGE-1 of each count tried.
-
-    The curve is flat at its top, where noise alone would pick among the counts, and a reader prefers the shorter.
-    """
-    references = [document.reference for document in documents]
-    each: dict[int, np.ndarray] = {}
-    best = 1
-    for count in range(1, _MOST_SENTENCES + 1):
-        each[count] = rouge.each(references, summaries(documents, count, blocking=blocking), ["rouge1"])[:, 0]
-        if each[count].mean() > each[best].mean():
-            best = count
-        if count >= best + _COUNTS_PAST_THE_BEST:
-            break
-    shortfalls = {count: each[best] - scores for count, scores in each.items()}
-    chosen = min(count for count, gaps in shortfalls.items() if gaps.mean() <= gaps.std() / math.sqrt(len(gaps)))
-    return chosen, {count: float(scores.mean()) for count, scores in each.items()}

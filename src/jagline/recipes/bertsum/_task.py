@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import compress, groupby
 from typing import Any
@@ -16,19 +16,19 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
-from jagline.recipes._stores import rows_where
+from jagline.recipes._stores import rows_where, settings_version
 from jagline.recipes._text import ENCODER, shortened
 from jagline.recipes.bertsum._model import (
-    LOSSES,
     LstmHead,
     SentenceScorer,
     has_intervals,
+    losses,
     parameter_groups,
     sentences_and_windows,
     training_defaults,
 )
 from jagline.recipes.bertsum._options import Options
-from jagline.recipes.bertsum._packing import CUES, MODEL_COLUMNS, VERSION, in_groups
+from jagline.recipes.bertsum._packing import CUES, MODEL_COLUMNS, REPEATS, VERSION, WORD_COLUMNS, WORD_CUES, in_groups
 from jagline.recipes.bertsum._preprocessor import (
     DocumentPreprocessor,
     for_training,
@@ -37,14 +37,15 @@ from jagline.recipes.bertsum._preprocessor import (
     require_summaries,
     with_summaries,
 )
-from jagline.recipes.bertsum._rouge import (
-    KINDS,
-    TEXT_COLUMNS,
+from jagline.recipes.bertsum._rouge import KINDS, rouge_for
+from jagline.recipes.bertsum._selection import (
+    BEAM,
+    CANDIDATES,
     Scored,
-    choose_count,
-    rouge_for,
+    Selection,
+    choose_length,
+    mean_words,
     scored_documents,
-    summaries,
 )
 from jagline.recipes.panels import MarkedText, Panel, Sample
 from jagline.util._estimates import mean_of
@@ -76,10 +77,20 @@ _SELECTING = (
     "Take a document's sentences by falling score until the number in sentences is reached. If blocking is true, pass "
     "over one that shares three words in a row with one taken. The summary has them in document order."
 )
+_WORD_STEP = (
+    "A word belongs to the token that holds its first character. If the word is in count of the n kept sentences, that "
+    "token's word_cues are ln(count), count == 1 and count / n."
+)
+_SELECTING_WHOLE = (
+    "Average each distinct word's and each pair's logits over its places, and take the sigmoid. A set of sentences "
+    "gains a word's first chance if it has the word, the second too if it has it twice, and so on, and each of its "
+    f"pairs' chances. Among the {CANDIDATES} best sentences, search with a beam of {BEAM} for the set with the most "
+    "gain over its words plus reference_words. If blocking is true, no two of its sentences share three words in a row."
+)
 
 
 class Summarisation(Task[DocumentPreprocessor, Options]):
-    """Scores sentences and takes the best. For a trained run, `count` is the number of sentences in a summary."""
+    """Scores sentences and words. A trained run's `selection` chooses summaries from the scores."""
 
     schema = pa.schema({"id": pa.string(), "summary": pa.string()})
     batch_size = 8
@@ -89,35 +100,35 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
         self, preprocessor: DocumentPreprocessor, options: Options, run: jl.Run | None = None, scoring: Any = None
     ) -> None:
         super().__init__(preprocessor, options, run, scoring)
-        self.blocking = options.blocking == "trigram"
-        self._language = preprocessor.packing.language
+        self._rouge = rouge_for(preprocessor.packing.language)
         if run is not None:
-            self.count = scoring.sentences or options.sentences or _saved_count(run)
-            self.blocking = (scoring.blocking or options.blocking) == "trigram"
+            self.selection = _selection_of(run, scoring.sentences, scoring.blocking)
 
     def build_model(self, *, pretrained: bool = False) -> nn.Module:
         network = self.preprocessor.encoder.model(pretrained=pretrained)
-        return SentenceScorer(network, self.options, marker_last=self.preprocessor.windowing.marker_last)
+        marker_last, with_words = self.preprocessor.windowing.marker_last, self.preprocessor.with_words
+        return SentenceScorer(network, self.options, marker_last=marker_last, with_words=with_words)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
         options, packing = self.options, self.preprocessor.packing
         train = for_training(splits.train, packing, ", ".join(data.train))
-        width = self.preprocessor.encoder.config.hidden_size
+        width, with_words = self.preprocessor.encoder.config.hidden_size, self.preprocessor.with_words
+        version = settings_version(data.resumed, VERSION)
+        settings = {"encoder": self.preprocessor.encoder_name, "packing": asdict(packing), "words": with_words}
+        columns = [*MODEL_COLUMNS, options.targets, *(WORD_COLUMNS if with_words else ())]
         return Setup(
             # An earlier run's weights replace the published ones, which then need not be fetched.
             build_model=partial(self.build_model, pretrained=data.resumed is None and data.init is None),
-            loss=LOSSES[options.targets],
+            loss=partial(losses, targets=options.targets),
             train=train,
             valid=splits.valid,
             test=splits.test,
-            metrics=[partial(_validation_scores, options=options, language=self._language)],
-            batching=jl.Batching(
-                columns=[*MODEL_COLUMNS, options.targets], length_column="tokens", group_by_length=True
-            ),
-            defaults=training_defaults(train, options, width),
-            settings={"version": VERSION, "encoder": self.preprocessor.encoder_name, "packing": asdict(packing)},
+            metrics=[partial(_validation_scores, options=options, language=packing.language)],
+            batching=jl.Batching(columns=columns, length_column="tokens", group_by_length=True),
+            defaults=training_defaults(train, options, width, version),
+            settings={"version": version} | settings,
             parameter_groups=partial(parameter_groups, options=options, width=width),
-            finish=None if options.sentences else partial(self._choose_and_save_count, splits, data.device),
+            finish=None if options.sentences else partial(self._choose_and_save_length, splits, data.device),
         )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
@@ -126,43 +137,45 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
             # The run's own test split was packed in training, and --windows or --max-sentences ask for other rows.
             store = scorer.encode(store, labelled=True).store
         require_summaries(store, "the input")
-        store, rouge = with_summaries(store), rouge_for(self._language)
+        store, sentences = with_summaries(store), 0
         each: dict[str, list[np.ndarray]] = defaultdict(list)
-        for batch, logits in scorer.stream(Encoded(store)):
-            documents = scored_documents(batch, logits)
+        for batch, output in scorer.stream(Encoded(store)):
+            documents = scored_documents(batch, output)
             references = [document.reference for document in documents]
-            for system, chosen in self._model_and_baselines(documents, batch["oracle"].tolist()).items():
-                each[system].append(rouge.each(references, chosen))
+            systems = self._model_and_baselines(documents, batch["oracle"].tolist())
+            sentences += sum(map(len, systems["model"]))
+            for system, chosen in systems.items():
+                each[system].append(self._rouge.each(references, chosen))
         by_kind = {system: dict(zip(KINDS, np.concatenate(parts).T, strict=True)) for system, parts in each.items()}
         scores = {name: mean_of(values, best=100) for name, values in by_kind.pop("model").items()}
         baselines = {system: {name: float(own[name].mean()) for name in own} for system, own in by_kind.items()}
-        return {"rows": len(store)} | scores | {"sentences": self.count, "baselines": baselines}
+        count = sentences / len(store) if self.selection.reference_words else self.selection.sentences
+        return {"rows": len(store)} | scores | {"sentences": count, "baselines": baselines}
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         report_gaps(encoded.store, "empty", "cut")
-        for batch, logits in scorer.stream(encoded):
-            chosen = summaries(scored_documents(batch, logits), self.count, blocking=self.blocking)
+        for batch, output in scorer.stream(encoded):
+            chosen = self.selection.summaries(scored_documents(batch, output))
             yield {"id": batch["id"], "summary": pa.array(map("\n".join, chosen), pa.string())}
 
-    def _choose_and_save_count(self, splits: Splits, device: str, run: jl.Run, model: SentenceScorer) -> None:
-        """After training, choose how many sentences a summary has, and keep that in the run."""
+    def _choose_and_save_length(self, splits: Splits, device: str, run: jl.Run, model: SentenceScorer) -> None:
+        """After training, choose how long summaries are, and keep that in the run."""
         store, name = (splits.train, "training") if splits.valid is None else (splits.valid, "validation")
         usable = np.flatnonzero(has_summary(store))
         most = _CHOOSING_DOCUMENTS if splits.valid is not None else _CHOOSING_DOCUMENTS // 10
         rows = usable[:: math.ceil(len(usable) / most)]
         sample = rows_where(store, np.isin(np.arange(len(store)), rows), "the documents that choose a summary's length")
-        scores = jl.predict(model, sample, batch_size=self.batch_size, device=device)
-        documents = scored_documents(jl.take(store, rows, columns=TEXT_COLUMNS), scores)
-        count, tried = choose_count(documents, rouge_for(self._language), blocking=self.blocking)
-        content = {"format": "jagline-selection", "version": VERSION, "sentences": count, "rouge1": tried}
-        write_json(run.path / _SELECTION, content)
-        table = ", ".join(f"{number}: {score:.1f}" for number, score in tried.items())
-        length = "1 sentence" if count == 1 else f"{count} sentences"
-        say(f"summaries have {length}; ROUGE-1 on {len(rows):,} {name} documents was {table}")
+        output = jl.predict(model, sample, batch_size=self.batch_size, device=device)
+        documents = scored_documents(jl.take(store, rows), output)
+        way = choose_length(documents, self._rouge, blocking=self.options.blocking == "trigram")
+        count = np.mean([len(way.numbers(document)) for document in documents])
+        length = {"sentences": way.sentences or max(1, round(count)), "reference_words": way.reference_words}
+        write_json(run.path / _SELECTION, {"format": "jagline-selection", "version": VERSION} | length)
+        say(f"summaries of {len(rows):,} {name} documents have {count:.1f} sentences on average")
 
     def _model_and_baselines(self, documents: list[Scored], oracles: list[list[bool]]) -> dict[str, list[list[str]]]:
-        systems = {"model": summaries(documents, self.count, blocking=self.blocking)}
-        for count in sorted({1, 2, 3, self.count}):
+        systems = {"model": self.selection.summaries(documents)}
+        for count in sorted({1, 2, 3, self.selection.sentences}):
             systems[f"lead-{count}"] = [document.text(document.eligible[:count]) for document in documents]
         systems["oracle"] = [
             document.text(list(compress(document.eligible, taken)))
@@ -172,39 +185,49 @@ class Summarisation(Task[DocumentPreprocessor, Options]):
 
 
 def _validation_scores(
-    scores: jl.Ragged, columns: Mapping[str, Any], options: Options, language: str
+    output: Mapping[str, jl.Ragged], columns: Mapping[str, Any], options: Options, language: str
 ) -> dict[str, float]:
     """The loss is first, so it picks the best model: ROUGE on a few hundred documents is too noisy for that."""
-    documents, rouge = scored_documents(columns, scores), rouge_for(language)
-    blocking = options.blocking == "trigram"
-    count = options.sentences or choose_count(documents, rouge, blocking=blocking)[0]
-    chosen = summaries(documents, count, blocking=blocking)
-    loss = LOSSES[options.targets](scores, columns).mean().item()
-    return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | {"sentences": count}
+    documents, rouge = scored_documents(columns, output), rouge_for(language)
+    way = Selection(rouge=rouge, blocking=options.blocking == "trigram", sentences=options.sentences or 0)
+    terms: Any = losses(output, columns, options.targets)
+    if "words" in output:
+        way = replace(way, reference_words=mean_words(documents, rouge))
+    elif not way.sentences:
+        way = choose_length(documents, rouge, blocking=way.blocking)
+    loss = sum(term.sum().item() / max(len(term), 1) for term in (terms.values() if "words" in output else [terms]))
+    chosen = way.summaries(documents)
+    length = {"sentences": way.sentences or float(np.mean(list(map(len, chosen))))}
+    return {"loss": loss} | rouge.mean((document.reference for document in documents), chosen) | length
 
 
-def _saved_count(run: jl.Run) -> int:
-    """The number of sentences that the run chose, or its best validation's if it is unfinished."""
-    if not (run.path / _SELECTION).exists():
-        count = int(run.metrics.get("sentences", _USUAL_COUNT))
+def _selection_of(run: jl.Run, sentences: int | None = None, blocking: str | None = None) -> Selection:
+    """With the length that is given, or that the run chose, or its best validation's if it is unfinished."""
+    options, path = Options(**run.settings["options"]), run.path / _SELECTION
+    rouge = rouge_for(run.settings["setup"]["packing"]["language"])
+    way = partial(Selection, rouge=rouge, blocking=(blocking or options.blocking) == "trigram")
+    if count := sentences or options.sentences:
+        return way(sentences=count)
+    if not path.exists():
+        count = max(1, round(run.metrics.get("sentences", _USUAL_COUNT)))
         say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
-        return count
-    count = read_versioned(run.path / _SELECTION, "selection", VERSION).get("sentences", 0)
-    if not isinstance(count, int) or count < 1:
-        raise jl.JaglineError(f"{run.path / _SELECTION} is damaged: it has no number of sentences; pass --sentences")
-    return count
+        return way(sentences=count)
+    saved = read_versioned(path, "selection", VERSION)
+    count, words = saved.get("sentences", 0), saved.get("reference_words", 0)
+    if not (isinstance(count, int) and count >= 1 and isinstance(words, (int, float)) and words >= 0):
+        raise jl.JaglineError(f"{path} is damaged: it has no length for summaries; pass --sentences")
+    return way(sentences=count, reference_words=words)
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
     """For a run's report: the chosen sentences of a few articles, beside their references."""
-    options = Options(**sample.run.settings["options"])
-    count = options.sentences or _saved_count(sample.run)
+    selection = _selection_of(sample.run)
     tried = sample.pick(_ROWS_TRIED)
     rows = tried[jl.take(sample.store, tried, columns=["trainable"])["trainable"].numpy()][:_ARTICLES]
     rows = rows if len(rows) else tried[:_ARTICLES]
-    batch = jl.take(sample.store, rows, columns=["id", *TEXT_COLUMNS])
+    batch = jl.take(sample.store, rows)
     for row, name, document in zip(rows, batch["id"], scored_documents(batch, sample.predict(rows)), strict=True):
-        chosen = document.best(count, blocking=options.blocking == "trigram")
+        chosen = selection.numbers(document)
         reference = [(shortened(line, _LONGEST_SENTENCE), 0) for line in document.reference.splitlines()]
         yield MarkedText(
             title=f"Article {name or row + 1}",
@@ -229,7 +252,6 @@ class SummaryForm(OnnxForm):
     """The model for ONNX, on padded windows and sentences."""
 
     files = (ENCODER, _SELECTION)
-    outputs = (Port("scores", "float32", _SENTENCES, "A logit for each sentence.", padding="any number"),)
 
     def __init__(self, task: Summarisation) -> None:
         preprocessor, self._options = task.preprocessor, task.options
@@ -251,30 +273,49 @@ class SummaryForm(OnnxForm):
         ]
         if self._options.cues == "all":
             inputs.append(Port("cues", "float32", (*_SENTENCES, CUES), "How its words recur.", "0"))
-        packing = asdict(preprocessor.packing)
+        self.outputs = outputs = [Port("scores", "float32", _SENTENCES, "A logit for each sentence.", "any number")]
+        if preprocessor.with_words:
+            inputs.append(Port("word_cues", "float32", (*_TOKENS, WORD_CUES), "How the token's word recurs.", "0"))
+            meaning = "Logits that the reference has the token's word once, twice and three times, and its pair."
+            outputs.append(Port("words", "float32", (*_TOKENS, REPEATS + 1), meaning, "any number"))
+        packing, selection = asdict(preprocessor.packing), task.selection
+        steps = [*_STEPS, _WORD_STEP] if preprocessor.with_words else _STEPS
         names = ("language", "min_words", "max_words", "max_sentences", "lowercase", "windows")
         markers = {"max_tokens": windowing.window, "before": list(windowing.before), "after": list(windowing.after)}
-        self.preprocessing = {name: packing[name] for name in names} | markers | {"steps": _STEPS}
-        self.postprocessing = {"sentences": task.count, "blocking": task.blocking, "steps": [_SELECTING]}
+        self.preprocessing = {name: packing[name] for name in names} | markers | {"steps": steps}
+        self.postprocessing = {"sentences": selection.sentences, "blocking": selection.blocking, "steps": [_SELECTING]}
+        if selection.reference_words:
+            self.postprocessing |= {"reference_words": selection.reference_words, "steps": [_SELECTING_WHOLE]}
 
     def feed(self, batch: dict[str, Any]) -> dict[str, Any]:
         documents = batch["lengths"]
         sentences, windows, segments = sentences_and_windows(batch)
         owners = torch.repeat_interleave(batch["windows"].values.long())
         places = {"sentence_window": owners, "sentence_start": sentences.offsets[:-1] - windows.offsets[owners]}
+        words = (
+            {"word_cues": self.padded(windows.with_values(batch["word_cues"].values))} if "word_cues" in batch else {}
+        )
         if not len(windows):  # every document is empty, and the encoder needs something to read
             windows = segments = jl.Ragged.from_lengths(torch.zeros(1, dtype=torch.int64), [1])
-        return {name: self.padded(documents.with_values(values)) for name, values in places.items()} | {
-            "input_ids": windows.padded(self._padding),
-            "attention_mask": windows.mask,
-            "token_type_ids": segments.padded(),
-            "sentence_length": self.padded(documents),
-            "cues": self.padded(batch["cues"]),
-        }
+            words = {"word_cues": torch.zeros(1, 1, WORD_CUES)}
+        return (
+            words
+            | {name: self.padded(documents.with_values(values)) for name, values in places.items()}
+            | {
+                "input_ids": windows.padded(self._padding),
+                "attention_mask": windows.mask,
+                "token_type_ids": segments.padded(),
+                "sentence_length": self.padded(documents),
+                "cues": self.padded(batch["cues"]),
+            }
+        )
 
-    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> jl.Ragged:
-        documents = batch["lengths"]
-        return documents.with_values(outputs["scores"][documents.row_ids, documents.positions])
+    def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> dict[str, jl.Ragged]:
+        documents, windows = batch["lengths"], sentences_and_windows(batch)[1]
+        output = {"scores": documents.with_values(outputs["scores"][documents.row_ids, documents.positions])}
+        if "words" in outputs:
+            output["words"] = batch["tokens"].with_values(outputs["words"][windows.row_ids, windows.positions])
+        return output
 
     def sample(self, rng: np.random.Generator, lengths: np.ndarray) -> dict[str, Any]:
         room = min(self._windowing.window, _LONGEST_SAMPLE)
@@ -284,8 +325,10 @@ class SummaryForm(OnnxForm):
         documents = jl.Ragged.from_lengths(torch.from_numpy(tokens), lengths.tolist())
         ids = torch.from_numpy(rng.integers(self._vocabulary, size=tokens.sum()))
         counts = torch.tensor([size for own in sizes for size in own], dtype=torch.int64)
+        by_token = jl.Ragged.from_lengths(ids, jl.nn.pool(documents))
         return {
-            "tokens": jl.Ragged.from_lengths(ids, jl.nn.pool(documents)),
+            "tokens": by_token,
+            "word_cues": by_token.with_values(torch.from_numpy(rng.random((len(ids), WORD_CUES), np.float32))),
             "windows": jl.Ragged.from_lengths(counts, list(map(len, sizes))),
             "lengths": documents,
             "cues": documents.with_values(torch.from_numpy(rng.uniform(-1, 1, (len(tokens), CUES))).float()),
@@ -295,15 +338,17 @@ class SummaryForm(OnnxForm):
         read = {port.name: inputs[port.name] for port in self.inputs if port.shape == _TOKENS}
         if model.encoder.config.model_type == "xlnet":  # the exporter fails on its 1.0 - mask, unless that is a float
             read["attention_mask"] = read["attention_mask"].float()
-        vectors = self._sentence_vectors(model.encoder(**read).last_hidden_state, inputs)
+        states = model.encoder(**read).last_hidden_state
+        vectors = self._sentence_vectors(states, inputs)
         places = torch.arange(vectors.shape[1])
         mask = (inputs["sentence_length"] > 0) | (places == 0)  # a head needs a sentence, even in an empty document
         if isinstance(model.head, LstmHead):
             scores = model.head.scores(vectors, self._lstm(model.head.lstm, vectors, mask.long().sum(1)))
         else:
             scores = model.head(vectors, mask)
-        word_cues = inputs["cues"] if "cues" in inputs else scores.new_zeros(*scores.shape, CUES)
-        return (model.add_cues(scores, places.expand_as(scores), word_cues),)
+        cues = inputs["cues"] if "cues" in inputs else scores.new_zeros(*scores.shape, CUES)
+        words = () if model.word_head is None else (model.word_head(states, inputs["word_cues"]),)
+        return model.add_cues(scores, places.expand_as(scores), cues), *words
 
     def _sentence_vectors(self, states: Tensor, inputs: dict[str, Tensor]) -> Tensor:
         """The model pools sentences that follow one another. These inputs can place a sentence anywhere."""
