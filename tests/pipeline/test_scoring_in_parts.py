@@ -99,6 +99,18 @@ def test_a_launchers_processes_write_a_folder_of_parts(folder, command, tmp_path
     assert (parts / "_SUCCESS").exists()
 
 
+def test_a_bad_row_leaves_the_earlier_parts_whole(folder, command, tmp_path):
+    job = ["predict", folder / "run", "--out", f"{tmp_path}/parts/"]
+    command(*job, folder / "day")
+    earlier = pd.read_parquet(tmp_path / "parts")
+    log(900, 1).to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "b.csv").write_text(log(400, 2).to_csv(index=False) + "," * 30 + "x\n")
+    assert "b.csv" in command(*job, tmp_path / "a.csv", tmp_path / "b.csv", status=2).err
+    assert (tmp_path / "parts/_SUCCESS").exists() and pd.read_parquet(tmp_path / "parts").equals(earlier)
+    command(*job, tmp_path / "a.csv")
+    assert len(pd.read_parquet(tmp_path / "parts")) == 900 and not list((tmp_path / "parts").glob(".*"))
+
+
 def test_a_later_workers_bad_rows_are_refused_or_counted(folder, command, tmp_path):
     log(400, 1).to_csv(tmp_path / "a.csv.gz", index=False)
     (tmp_path / "b.csv.gz").write_bytes(gzip.compress(log(400, 2).assign(click="x").to_csv(index=False).encode()))

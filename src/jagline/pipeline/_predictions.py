@@ -16,9 +16,18 @@ from jagline.pipeline._streams import in_groups
 from jagline.remote import _objects
 from jagline.remote._copies import output_at
 from jagline.util._errors import JaglineError
-from jagline.util._files import explaining_os_errors, files_in, refuse_input, refuse_strangers, remove_files, sweep
+from jagline.util._files import (
+    explaining_os_errors,
+    files_in,
+    refuse_input,
+    refuse_strangers,
+    remove_empty_folders,
+    remove_files,
+    sweep,
+)
 
 _DONE = "_SUCCESS"  # as Spark and Hadoop mark a folder that is complete
+_NEW = ".predictions.partial"  # new parts wait here until all are written, so a failure leaves the earlier ones
 _PART = re.compile(r"predictions-[0-9]{6,}\.(csv|jsonl|parquet)")
 
 
@@ -39,11 +48,16 @@ def _write_parts(scorer: Scorer, paths: Sequence[str], folder: str) -> int:
     encoded, team, rows = scorer._encode(paths, streamed=True), scorer._team, dict[str, int]()
     with team.agreeing():
         if team.rank == 0:
-            _empty(folder)
+            refuse_input(_objects.as_url(folder) or Path(folder))
+            if not _objects.as_url(folder):
+                sweep(Path(folder))
+            names = _names_in(folder)
+            refuse_strangers(folder, [name for name in names if not _objects.is_leftover(name)], _is_own, "predictions")
+            _remove(folder, [name for name in names if name.startswith(f"{_NEW}/")])
 
     def write(number: int, tables: Iterable[pa.Table]) -> None:
         name = f"predictions-{number:06}{suffix}"
-        rows[name] = write_table(f"{folder}/{name}", in_groups(tables))
+        rows[name] = write_table(f"{folder}/{_NEW}/{name}", in_groups(tables))
 
     if (parts := encoded._parts) is None:
         write(0, scorer.predict(encoded))
@@ -55,13 +69,12 @@ def _write_parts(scorer: Scorer, paths: Sequence[str], folder: str) -> int:
                     write(number, chain([first], tables))
     rows = {name: count for own in team.collected(rows) for name, count in own.items()}
     if team.rank == 0:
-        if missing := rows.keys() - set(_names_in(folder)):
+        if missing := rows.keys() - set(_names_in(f"{folder}/{_NEW}")):
             raise JaglineError(
                 f"{folder} lacks {min(missing)}, which another worker wrote; name a folder that all the workers share, "
                 "or one file"
             )
-        with output_at(f"{folder}/{_DONE}") as done:
-            done.touch()
+        _publish(folder, sorted(rows))
     return sum(rows.values())
 
 
@@ -74,19 +87,27 @@ def _names_in(folder: str) -> list[str]:
         return files_in(Path(folder)) if Path(folder).exists() else []
 
 
-def _empty(folder: str) -> None:
-    """Remove earlier predictions, first the mark, so that old and new parts never pass for a whole."""
-    url = _objects.as_url(folder)
-    refuse_input(url or Path(folder))
-    if not url:
-        sweep(Path(folder))
-    names = [name for name in sorted(_names_in(folder)) if not _objects.is_leftover(name)]
-    refuse_strangers(folder, names, _is_own, "predictions")
-    for name in filter(_is_own, names):
-        if url:
+def _publish(folder: str, names: list[str]) -> None:
+    """Replace the earlier parts. The mark goes first and comes last, so that a mixture never passes for a whole."""
+    _remove(folder, sorted(filter(_is_own, _names_in(folder))))
+    if url := _objects.as_url(folder):
+        for name in names:
+            _objects.move(f"{url}/{_NEW}/{name}", f"{url}/{name}")
+    else:
+        with explaining_os_errors(f"write {folder}"):
+            for name in names:
+                Path(folder, _NEW, name).replace(Path(folder, name))
+        remove_empty_folders(Path(folder), [f"{_NEW}/{name}" for name in names])
+    with output_at(f"{folder}/{_DONE}") as done:
+        done.touch()
+
+
+def _remove(folder: str, names: list[str]) -> None:
+    if url := _objects.as_url(folder):
+        for name in names:
             _objects.delete(f"{url}/{name}")
-        else:
-            remove_files(Path(folder), [name])
+    else:
+        remove_files(Path(folder), names)
 
 
 def _is_own(name: str) -> bool:

@@ -149,6 +149,12 @@ def copy(source: str, url: str, local_copy: Path) -> None:
     _create(url, write)
 
 
+def move(source: str, url: str) -> None:
+    """Within one storage. It is a copy and then a deletion, so that either can be tried again."""
+    _create(url, lambda system, path: system.cp_file(_file_system(source)[1], path))
+    delete(source)
+
+
 def _create(url: str, write: Callable[[Any, str], object]) -> None:
     def create(system: Any, path: str) -> None:
         if system.async_impl:  # object stores, which have no folders, and show an object once it is whole
