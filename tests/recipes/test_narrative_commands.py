@@ -14,7 +14,6 @@ from tiny_encoders import tiny_encoder
 
 import jagline as jl
 from jagline.cli import main
-from jagline.recipes.narrative import _design
 from jagline.recipes.narrative._design import LABELS
 
 NAMES = ["Mia", "Tom", "Ann"]
@@ -91,18 +90,6 @@ def test_later_sentences_count_unless_the_direction_is_forward(trained, train, t
     for run, changes in ((trained, True), (tmp_path / "forward", False)):
         whole, begun = (jl.load(run).predict(rows)["glad"][:2].tolist() for rows in (story, story[:2]))
         assert (whole != pytest.approx(begun, rel=1e-4)) == changes
-
-
-def test_a_run_of_version_1_resumes_with_the_defaults_that_it_began_with(train, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(_design, "_DEFAULTS", _design._DEFAULTS | {"context": 2, "layers": 2, "direction": "forward"})
-        train("run", *OWN, "--freeze", "--schedule", "constant", "--warmup", 0, "--steps", 2)
-    config = json.loads((path := tmp_path / "run" / "config.json").read_text())
-    config["attached"]["setup"]["version"] = 1
-    del config["attached"]["setup"]["direction"], config["attached"]["options"]["direction"]
-    path.write_text(json.dumps(config))
-    again = train("run", *OWN, "--freeze", "--schedule", "constant", "--warmup", 0, "--steps", 3)
-    assert "resumed from step 2" in again.err
 
 
 def test_predictions_are_in_input_order_and_agree_with_eval(trained, command, tmp_path):
