@@ -216,6 +216,15 @@ def test_one_table_may_be_joined_twice_and_zeros_come_back():
     ] == [NEWER_USERS.age[2]] * 2
 
 
+@pytest.mark.parametrize("typo", ["twelve", "about 12", "#DIV/0!"])
+def test_a_typo_among_a_table_s_numbers_is_reported_however_common_its_key(tmp_path, typo):
+    users = pd.DataFrame({"user": range(40), "spent": [typo, *(f"{number}.5" for number in range(39))]})
+    users.to_csv(tmp_path / "users.csv", index=False)
+    log = pd.DataFrame({"user": [*range(40), *[0] * 20], "click": [0, 1] * 30})
+    with pytest.raises(jl.JaglineError, match=r"users\.csv, line 2: spent"):
+        Features.fit(log, join=[str(tmp_path / "users.csv")])
+
+
 def test_a_bad_cell_is_reported_by_the_table_s_line(tmp_path, capsys):
     USERS.astype({"age": object}).assign(age=lambda rows: rows.age.mask(rows.user == 68, "oops")).to_csv(
         "bad.csv", index=False

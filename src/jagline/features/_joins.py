@@ -99,7 +99,11 @@ class Join:
             sample = ColumnSample(name)
             if column_key(name) not in unread:
                 sample = ColumnSample.of(self.table.chunk(rows, [name]), name)
-                sample = sample if len(sample.cells) else self.own_sample(name)
+                if not len(sample.cells):
+                    sample = self.own_sample(name)
+                elif len(sample.words):  # a typo among numbers stays one, however many rows look it up
+                    once = ColumnSample.of(self.table.chunk(np.unique(rows), [name]), name)
+                    sample = once if once.mostly_numbers else sample
             sample.whole_column = lambda name=name: [self.table.chunk(None, [name]).text(name)]  # type: ignore[misc]
             yield sample
 

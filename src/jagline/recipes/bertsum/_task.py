@@ -292,23 +292,19 @@ class SummaryForm(OnnxForm):
         sentences, windows, segments = sentences_and_windows(batch)
         owners = torch.repeat_interleave(batch["windows"].values.long())
         places = {"sentence_window": owners, "sentence_start": sentences.offsets[:-1] - windows.offsets[owners]}
-        words = (
-            {"word_cues": self.padded(windows.with_values(batch["word_cues"].values))} if "word_cues" in batch else {}
-        )
+        inputs = {name: self.padded(documents.with_values(values)) for name, values in places.items()}
+        if "word_cues" in batch:
+            inputs["word_cues"] = self.padded(windows.with_values(batch["word_cues"].values))
         if not len(windows):  # every document is empty, and the encoder needs something to read
             windows = segments = jl.Ragged.from_lengths(torch.zeros(1, dtype=torch.int64), [1])
-            words = {"word_cues": torch.zeros(1, 1, WORD_CUES)}
-        return (
-            words
-            | {name: self.padded(documents.with_values(values)) for name, values in places.items()}
-            | {
-                "input_ids": windows.padded(self._padding),
-                "attention_mask": windows.mask,
-                "token_type_ids": segments.padded(),
-                "sentence_length": self.padded(documents),
-                "cues": self.padded(batch["cues"]),
-            }
-        )
+            inputs["word_cues"] = torch.zeros(1, 1, WORD_CUES)
+        return inputs | {
+            "input_ids": windows.padded(self._padding),
+            "attention_mask": windows.mask,
+            "token_type_ids": segments.padded(),
+            "sentence_length": self.padded(documents),
+            "cues": self.padded(batch["cues"]),
+        }
 
     def restore(self, outputs: dict[str, Tensor], batch: dict[str, Any]) -> dict[str, jl.Ragged]:
         documents, windows = batch["lengths"], sentences_and_windows(batch)[1]
