@@ -18,7 +18,7 @@ import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from jagline.util._errors import JaglineError
-from jagline.util._machine import within_limit
+from jagline.util._machine import threads_for_each
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -108,7 +108,7 @@ def _float32_backends() -> list[Any]:
 
 def torch_settings(workers: int) -> Callable[[], None]:
     """A function that makes a worker compute as the caller does, with its share of the caller's threads."""
-    threads = max(1, within_limit(torch.get_num_threads()) // workers)
+    threads = threads_for_each(workers, torch.get_num_threads())
     dtype, precision = torch.get_default_dtype(), "highest"
     with suppress(RuntimeError):  # torch will not answer once the setting of a single back end has been changed
         precision = torch.get_float32_matmul_precision()

@@ -33,7 +33,7 @@ import cloudpickle
 from jagline.cluster._launchers import LOOPBACK, OWN_WORKER, member_name
 from jagline.cluster._status import MAY_EXIT, STATUS_BYTES, STOP_SIGNALS, Activity, Status, Watchdog
 from jagline.util._errors import JaglineError, WorkerError
-from jagline.util._machine import reuse_freed_memory, within_limit
+from jagline.util._machine import reuse_freed_memory, threads_for_each
 
 if TYPE_CHECKING:
     import torch
@@ -159,7 +159,7 @@ def _run(rank: int, setup: WorkerSetup, payload: list[bytes], status: Status) ->
         torch.cuda.set_device(device)
     apply_settings, pickled_job = pickle.loads(payload.pop())
     if apply_settings is None:
-        torch.set_num_threads(max(1, within_limit(torch.get_num_threads()) // size))
+        torch.set_num_threads(threads_for_each(size, torch.get_num_threads()))
     else:
         apply_settings()
     reuse_freed_memory()

@@ -54,6 +54,11 @@ def within_limit(threads: int) -> int:
     return threads if "OMP_NUM_THREADS" in os.environ else min(threads, usable_cores())
 
 
+def threads_for_each(workers: int, threads: int) -> int:
+    """A worker's share of `threads`."""
+    return max(1, within_limit(threads) // workers)
+
+
 def _quotas() -> Iterator[int]:
     """Each limit on this process's CPU time, in whole cores."""
     for version, folder in own_cgroups("cpu"):
