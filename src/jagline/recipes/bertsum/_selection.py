@@ -42,10 +42,11 @@ class Expected:
 
     def matches(self, sets: np.ndarray) -> np.ndarray:
         """The expected words and pairs in common with the reference. A row of `sets` has places in `candidates`."""
-        return sum(
+        words, pairs = (
             gains[np.arange(len(gains)), counts[sets].sum(1).clip(max=gains.shape[1] - 1)].sum(1)
             for counts, gains in self._grams
         )
+        return words + pairs
 
 
 def _counts_and_gains(

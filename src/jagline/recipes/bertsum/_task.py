@@ -297,7 +297,7 @@ class SummaryForm(OnnxForm):
             inputs["word_cues"] = self.padded(windows.with_values(batch["word_cues"].values))
         if not len(windows):  # every document is empty, and the encoder needs something to read
             windows = segments = jl.Ragged.from_lengths(torch.zeros(1, dtype=torch.int64), [1])
-            inputs["word_cues"] = torch.zeros(1, 1, WORD_CUES)
+            inputs["word_cues"] = np.zeros((1, 1, WORD_CUES), np.float32)
         return inputs | {
             "input_ids": windows.padded(self._padding),
             "attention_mask": windows.mask,
