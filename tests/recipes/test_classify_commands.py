@@ -114,6 +114,18 @@ def test_texts_are_learnt_and_predicted_from_tables_or_lines(command, tmp_path):
     assert command("eval", "run", "odd.csv", "--skip-bad-rows", "--json").json["rows"] == 1
 
 
+@pytest.mark.parametrize("kind", ["image", "words"])
+def test_copies_of_a_row_are_held_out_together_but_a_common_value_is_divided(kind, tmp_path):
+    numbers = [*range(200)] * 3 + [0] * 100
+    lines = [f"{'7,' * 15}{number}" if kind == "image" else f"about {number}" for number in numbers]
+    header = ",".join(f"pixel{place}" for place in range(16)) if kind == "image" else "text"
+    rows = [f"{line},{number % 2}" for line, number in zip(lines, numbers, strict=True)]
+    (tmp_path / "rows.csv").write_text("\n".join([f"{header},label", *rows]))
+    prepared = prepare(recipe, Data(train=["rows.csv"], hold_out=True), recipe.Options())
+    train, valid = ({str(side[row][kind]) for row in range(len(side))} for side in (prepared.train, prepared.valid))
+    assert len(train | valid) == 200 and len(valid) > 10 and len(train & valid) == 1
+
+
 def test_a_folder_with_both_splits_is_pointed_out(command, tmp_path):
     (tmp_path / "data").mkdir()
     for name in ("train", "test"):

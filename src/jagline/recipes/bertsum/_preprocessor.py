@@ -19,7 +19,8 @@ from jagline.formats import write_table
 from jagline.loading._derived import AnyStore, derived, joined_stores
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
+from jagline.recipes import Data, Preprocessor, Source, Splits
+from jagline.recipes._copies import CopiesTogether
 from jagline.recipes._stores import rows_where, saved_settings
 from jagline.recipes._text import PretrainedEncoder, has_own_columns
 from jagline.recipes.bertsum._documents import Document, lists_by_split, read_documents
@@ -199,8 +200,8 @@ def _checked_stores(source: Source) -> list[jl.Store]:
     return list(source.stores)
 
 
-class DocumentHoldOut(HoldOut[DocumentPreprocessor]):
-    noun = "documents"
+class DocumentHoldOut(CopiesTogether[DocumentPreprocessor]):
+    noun, content = "documents", ("tokens",)
 
     def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
         """`--mapping` has a list of stories for each split, which picks among the training files."""

@@ -17,7 +17,8 @@ from jagline.formats import input_files, write_table
 from jagline.formats._keys import KeyCounts, hash_text
 from jagline.loading._derived import derived, joined_stores
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Data, HoldOut, Preprocessor, Source
+from jagline.recipes import Preprocessor, Source
+from jagline.recipes._copies import CopiesTogether
 from jagline.recipes._stores import saved_settings
 from jagline.recipes.classify._options import Options
 from jagline.recipes.classify._reading import (
@@ -165,10 +166,10 @@ class ExamplePreprocessor(Preprocessor):
         return f"{len(store):,} {self.form.describe()}, in {len(_labels_in(store)):,} classes"
 
 
-class RowHoldOut(HoldOut[ExamplePreprocessor]):
-    def sources(self, given: dict[str, Source], data: Data) -> dict[str, Source]:
-        """The packed rows are divided. The vocabulary and the pixel statistics are learnt after that, by the task."""
-        return given
+class RowHoldOut(CopiesTogether[ExamplePreprocessor]):
+    """The vocabulary and the pixel statistics are learnt after the packed rows are divided, by the task."""
+
+    content = ("image", "words")
 
     def share_of(self, rows: int) -> float:
         if rows < 10:

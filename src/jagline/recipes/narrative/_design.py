@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import lru_cache
 from typing import Any
 
@@ -123,7 +123,8 @@ class Design:
     @classmethod
     def of_run(cls, run: jl.Run) -> "Design":
         saved: Any = {"direction": "forward"} | saved_settings(run, "narrative", RUN_VERSION)  # version 1 had no other
-        return cls(reading=StoryReading(**saved.pop("reading")), **saved)
+        saved["reading"] = StoryReading(**saved["reading"])
+        return cls(**{field.name: saved[field.name] for field in fields(cls)})
 
 
 def digest(value: Any) -> str:

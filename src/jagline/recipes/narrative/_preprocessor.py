@@ -14,10 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
+from jagline.formats._raw_input import RowShare
 from jagline.loading._derived import AnyStore, derived
 from jagline.loading._memory_store import MemoryStore
-from jagline.pipeline._preprocessor import Dependencies, announce_held_out, held_out
-from jagline.recipes import Data, HoldOut, Preprocessor, Source, Splits
+from jagline.pipeline._preprocessor import Dependencies
+from jagline.recipes import Data, Preprocessor, Source, Splits
+from jagline.recipes._copies import CopiesTogether
 from jagline.recipes._stores import count_entries, rows_where, saved_settings, whole_column
 from jagline.recipes._text import PretrainedEncoder, has_own_columns
 from jagline.recipes.narrative._design import (
@@ -250,8 +252,10 @@ def _row(story: Story, reading: StoryReading) -> dict[str, Any]:
     }
 
 
-class StoryHoldOut(HoldOut[StoryPreprocessor]):
+class StoryHoldOut(CopiesTogether[StoryPreprocessor]):
     """Divides stories by the partitions that their files name, or else at random. A story is never split."""
+
+    noun, content = "stories", ("key",)
 
     def splits(self, packed: Splits, data: Data, preprocessor: StoryPreprocessor) -> Splits:
         reading, name = preprocessor.design.reading, ", ".join(data.train)
@@ -260,22 +264,19 @@ class StoryHoldOut(HoldOut[StoryPreprocessor]):
         test = None if packed.test is None else for_role(packed.test, "test", reading, ", ".join(data.test))
         if data.hold_out and {"train", "dev"} <= _partitions(packed.train, reading.task):
             valid = for_role(packed.train, "valid", reading, name, from_training_files=True)
-        elif data.hold_out:
-            train, valid = split_off(train)
-            announce_held_out(train, valid, "stories")
-        for split, store in (("validation", valid), ("test", test)):
-            if store is not None and (shared := np.isin(whole_column(store, "key"), whole_column(train, "key")).sum()):
+        splits = super().splits(Splits(train, valid, test), data, preprocessor)
+        learnt = whole_column(splits.train, "key")
+        for split, store in (("validation", splits.valid), ("test", test)):
+            if store is not None and (shared := np.isin(whole_column(store, "key"), learnt).sum()):
                 say(f"warning: {shared:,} of the {len(store):,} {split} stories are also training stories")
-        return Splits(train, valid, test)
+        return splits
 
-
-def split_off(store: jl.Store) -> tuple[jl.Store, jl.Store]:
-    """The stories as (train, valid), with at least one on each side."""
-    for share in _HELD_OUT_SHARES if len(store) > 1 else ():
-        train, valid = held_out(store, min(share, _MOST_HELD_OUT / len(store)))
-        if len(train) and len(valid):
-            return train, valid
-    raise jl.JaglineError(f"there are too few stories, {len(store)}, to hold some out; pass --valid, or --epochs")
+    def draw(self, numbers: np.ndarray) -> np.ndarray:
+        for share in _HELD_OUT_SHARES:
+            is_held = RowShare(min(share, _MOST_HELD_OUT / len(numbers)), held_out=True).has(numbers)
+            if is_held.any() and not is_held.all():
+                return is_held
+        raise jl.JaglineError(f"there are too few stories, {len(numbers)}, to hold some out; pass --valid, or --epochs")
 
 
 def for_role(

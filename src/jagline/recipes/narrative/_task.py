@@ -17,13 +17,13 @@ import jagline as jl
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
-from jagline.recipes._stores import count_entries, settings_version, whole_column
+from jagline.recipes._stores import count_entries, rows_where, settings_version, whole_column
 from jagline.recipes._text import ENCODER, shortened
 from jagline.recipes.narrative._design import PRETRAINING, RUN_VERSION, UNLABELLED, VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import AsGraph, NodeReader, StoryModel, labelled, loss_for, with_vectors
 from jagline.recipes.narrative._options import Options
-from jagline.recipes.narrative._preprocessor import StoryPreprocessor, for_role, scoring_batch, split_off
+from jagline.recipes.narrative._preprocessor import StoryHoldOut, StoryPreprocessor, for_role, scoring_batch
 from jagline.recipes.panels import Graph, Panel, Sample
 from jagline.util._estimates import of_totals
 from jagline.util._files import read_versioned, write_json
@@ -174,7 +174,8 @@ def choose_and_save_thresholds(
     design = Design.of_run(run)
     if valid is None:
         say("no --valid: thresholds are chosen on training stories")
-        valid = train if len(train) <= _FEW_STORIES else split_off(train)[1]
+        some = StoryHoldOut().draw(np.arange(len(train))) if len(train) > _FEW_STORIES else np.ones(len(train), bool)
+        valid = rows_where(train, some, "the stories that choose the thresholds")
     output = jl.predict(model, valid, batch_size=scoring_batch(valid), transform=AsGraph(design), device=device)
     logits = torch.from_numpy(choose_thresholds(Decisions.of(output), design.reading, each=each))
     thresholds = dict(zip(kinds_of(design.reading), logits.sigmoid().tolist(), strict=True))
