@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: bench bench-gpu demo docs test test-cpu test-interpreted test-stand-in test-gpu test-long test-lowest lint
+.PHONY: bench bench-gpu demo docs scores test test-cpu test-interpreted test-stand-in test-gpu test-long test-lowest lint
 
 demo: .venv/runtime.stamp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/jagline demo
@@ -51,9 +51,18 @@ docs: .venv/dev.stamp
 
 # Rewrites the tables of docs/performance.md. Some peers call out, so they run in a network namespace of their own.
 bench: .venv/dev.stamp .peers/stamp
-	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead packing predicting workers saving sharing; do \
+	unshare -rn sh -ec 'ip link set lo up; for job in loading first_batch ctr overhead workers sharing saving \
+		packing predicting scoring_at_scale serving ranking exporting large_log; do \
 		PYTHONPATH=.peers $(BIN)/python benchmarks/$$job.py --write; done'
 	test -z "$$JAGLINE_DATA" || $(BIN)/python benchmarks/overview.py --write
+
+# Prints the scores that the recipes' pages give. It takes hours, and goes on from .scores if it was stopped.
+scores: .venv/dev.stamp .peers/stamp
+	test -d "$$JAGLINE_DATA" && mkdir -p .scores
+	unshare -rn env PYTHONPATH=.peers $(BIN)/python benchmarks/tables.py --keep .scores/tables.jsonl
+	$(BIN)/python benchmarks/days.py
+	$(BIN)/python benchmarks/recommend.py scores "$$JAGLINE_DATA"
+	$(BIN)/python benchmarks/scores.py .scores
 
 .peers/stamp: benchmarks/peers.txt | .venv/dev.stamp
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .peers --requirement $<

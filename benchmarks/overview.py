@@ -9,7 +9,7 @@ Each figure stands beside a limit or a peer from the same process:
 - `eval`, `predict` and one request: the rate or time after start-up, and the share of it that is spent in the model.
 - Start-up: a new process that predicts one row, and its ratio to a process that only imports torch.
 
-The text recipes use all-MiniLM-L6-v2, which is downloaded.
+The text recipes' encoders are downloaded.
 """
 
 import contextlib
@@ -41,7 +41,6 @@ from jagline.pipeline._recipe import Data, find_recipe
 
 TRAINING_SECONDS, WARM_UP, REQUESTS, SCORED_EVENTS = 3, 3, 20, 2000
 SHOP_COLUMNS = {"CustomerID": "user", "StockCode": "item", "InvoiceDate": "time"}
-MINILM = {"encoder": "sentence-transformers/all-MiniLM-L6-v2"}
 
 
 class Case(NamedTuple):
@@ -53,15 +52,15 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("ctr", "amazon-access/train.csv.gz", settings={"label": "ACTION", "model": "deepfm"}),
-    Case("ctr", "census/train.parquet", settings={"label": "income", "model": "deepfm"}),
+    Case("ctr", "amazon-access/train.csv.gz", settings={"label": "ACTION"}),
+    Case("ctr", "census/train.parquet", settings={"label": "income"}),
     Case("din", "movielens/ratings.csv.gz", request={"history": [1, 3, 6], "item": 47}),
     Case("din", "online-retail/transactions.parquet", request={"history": ["85123A", "71053"], "item": "22752"}),
     Case("sasrec", "movielens/ratings.csv.gz", request={"history": [1, 3, 6]}),
     Case("sasrec", "online-retail/transactions.parquet", request={"history": ["85123A", "71053"]}),
     Case("classify", "mnist/mnist_5k.csv.gz", request={"pixels": [0, 255] * 392}),
-    Case("bertsum", "cnn/test.csv.gz", 60, settings=MINILM),
-    Case("narrative", "stories/train.tsv.gz", 600, settings=MINILM),
+    Case("bertsum", "cnn/test.csv.gz", 60),
+    Case("narrative", "stories/train.tsv.gz", 600),
 ]
 
 

@@ -1,23 +1,21 @@
-"""`model.rank` beside `predict` on the joined rows: ctr's deepfm, 500 candidates and a history of 50.
-
-python benchmarks/ranking.py [FOLDER to keep the run and its exports in]
-"""
+"""`model.rank` beside `predict` on the joined rows: ctr's deepfm, 500 candidates and a history of 50."""
 
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from _page import options, publish, take_turns
 
 import jagline as jl
 
-ROWS, ITEMS, CANDIDATES, HISTORY, ROUNDS = 5000, 1000, 500, 50, 40
+ROWS, ITEMS, CANDIDATES, HISTORY = 5000, 1000, 500, 50
 OF_THE_USER = ["user", "city", "age", "history"]
 
 
@@ -37,43 +35,37 @@ def log() -> pd.DataFrame:
     )
 
 
-def milliseconds(*calls: Callable[[], object]) -> list[float]:
-    """The median processor time of each call, over rounds in turn."""
-
-    def once(call: Callable[[], object]) -> float:
-        start = time.process_time()
-        call()
-        return 1000 * (time.process_time() - start)
-
-    return list(map(statistics.median, zip(*([*map(once, calls)] for _ in range(ROUNDS)), strict=True)))
+def seconds(call: Callable[[], object]) -> float:
+    start = time.process_time()
+    call()
+    return time.process_time() - start
 
 
-def main(folder: Path, title: str, **options: Any) -> None:
+def shares(folder: Path, rounds: int, **settings: Any) -> Iterator[str]:
+    """`rank`'s processor time over `predict`'s: for the run and its export, on dicts and on a frame."""
     frame = log()
-    if not (folder / "raw export").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        frame.assign(click=frame["price"] > 20).to_parquet(folder / "log.parquet")
-        run = jl.train("ctr", train=folder / "log.parquet", out=folder / "run", model="deepfm", steps=20, **options)
-        jl.export(run, folder / "export")
-        jl.export(run, folder / "raw export", raw=True)
+    frame.assign(click=frame["price"] > 20).to_parquet(folder / "log.parquet")
+    run = jl.train("ctr", train=folder / "log.parquet", out=folder / "run", model="deepfm", steps=20, **settings)
+    jl.export(run, folder / "export")
     context = frame[OF_THE_USER].to_dict("records")[0]
     candidates = frame.drop(columns=OF_THE_USER).drop_duplicates("item")[:CANDIDATES].to_dict("records")
     joined = [context | row for row in candidates]
-    for name in ("run", "export", "raw export"):
-        model = jl.load(folder / name)
-        for kind, given in (("dicts", list), ("a frame", pd.DataFrame)):
-            rank, predict = partial(model.rank, context, given(candidates)), partial(model.predict, given(joined))
-            ranked = rank(top=CANDIDATES)
-            difference = np.abs(ranked["score"] - predict()["score"][ranked["candidate"]]).max()
-            ours, theirs = milliseconds(rank, predict)
-            print(
-                f"{title}, {name}, {kind}: rank {ours:.1f} ms, predict {theirs:.1f} ms, ratio {ours / theirs:.2f}; "
-                f"largest difference {difference:.0e}"
-            )
+    for model, given in product((jl.load(run), jl.load(folder / "export")), (list, pd.DataFrame)):
+        rank, predict = partial(model.rank, context, given(candidates)), partial(model.predict, given(joined))
+        ranked = rank(top=CANDIDATES)
+        np.testing.assert_allclose(ranked["score"], predict()["score"][ranked["candidate"]], atol=1e-5)
+        found = take_turns({"rank": partial(seconds, rank), "predict": partial(seconds, predict)}, rounds)
+        yield f"{statistics.median(found['rank']) / statistics.median(found['predict']):.2f}"
+
+
+def main() -> None:
+    chosen, rows = options(__doc__, rounds=40).parse_args(), []
+    for title, settings in (("A `--history`", {"history": ["history:item"]}), ("A plain list", {})):
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append([title, *shares(Path(folder), chosen.rounds, **settings)])
+    header = ("The 50 items are", "Run, dicts", "Run, frame", "Export, dicts", "Export, frame")
+    publish("ranking", header, rows, write=chosen.write)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(sys.argv[1] if sys.argv[1:] else scratch)
-        main(root / "history", "with --history", history=["history:item"])
-        main(root / "list", "as a plain list")
+    main()

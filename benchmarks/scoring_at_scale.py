@@ -31,8 +31,8 @@ def growth(folder: Path, rows: int, command: str, workers: int) -> tuple[float, 
 
 
 def main() -> None:
-    parser = options(__doc__, rounds=3)
-    parser.add_argument("--rows", type=int, default=12_000_000, help="in the long log; the short one has a quarter")
+    parser = options(__doc__, rounds=1)
+    parser.add_argument("--rows", type=int, default=6_000_000, help="in the long log; the short one has a quarter")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -1,7 +1,4 @@
-"""The time of a call to `jl.load(export)` on raw dicts, for the default ctr model on ten columns.
-
-python benchmarks/serving.py
-"""
+"""The time of a call to `jl.load(export)` on raw dicts, for the default ctr model on ten columns."""
 
 import tempfile
 import timeit
@@ -10,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from _page import options, publish
 
 import jagline as jl
 
@@ -30,15 +28,25 @@ def milliseconds(call: partial, calls: int) -> float:
     return 1000 * float(np.median(timeit.repeat(call, number=1, repeat=calls)))
 
 
-def main(folder: Path) -> None:
-    for name, frame in (("Ids and numbers", log(with_list=False)), ("With a list", log(with_list=True))):
+def measure(frame: pd.DataFrame, rounds: int, **settings: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         frame.assign(click=frame["x0"] > 1).to_csv(folder / "log.csv", index=False)
-        jl.export(jl.train("ctr", train=folder / "log.csv", out=folder / name, steps=5), folder / "export")
+        jl.export(jl.train("ctr", train=folder / "log.csv", out=folder / "run", steps=5, **settings), folder / "export")
         model, rows = jl.load(folder / "export"), frame[:500].to_dict("records")
-        one, many = milliseconds(partial(model, rows[0]), 2000), milliseconds(partial(model, rows), 200)
-        print(f"{name}: one row {one:.2f} ms, 500 dicts {many:.1f} ms")
+        one, many = milliseconds(partial(model, rows[0]), 10 * rounds), milliseconds(partial(model, rows), rounds)
+    return [f"{one:.2f}", f"{many:.1f}"]
+
+
+def main() -> None:
+    chosen = options(__doc__, rounds=200).parse_args()
+    rows = [
+        ["Seven of ids and three of numbers", *measure(log(with_list=False), chosen.rounds)],
+        ["The same, with one of the first a list", *measure(log(with_list=True), chosen.rounds)],
+        ["The first, with `--model deepfm`", *measure(log(with_list=False), chosen.rounds, model="deepfm")],
+    ]
+    publish("serving", ("Ten columns", "One row", "500 rows"), rows, write=chosen.write)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

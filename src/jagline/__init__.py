@@ -9,7 +9,7 @@ import os
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if os.name != "posix":
     raise ImportError("jagline does not support Windows: it needs POSIX file locks and signals. Run it under WSL 2")

@@ -60,4 +60,4 @@ def _row_hashes(store: jl.Store, column: str) -> Iterator[int]:
         while pa.types.is_nested(values.type):
             bounds = np.concatenate([[0], np.cumsum(values.value_lengths())])[bounds]
             values = values.flatten()
-        yield from map(xxhash.xxh3_64_intdigest, np.split(values.to_numpy(), bounds[1:-1]))
+        yield from (xxhash.xxh3_64_intdigest(row.data) for row in np.split(values.to_numpy(), bounds[1:-1]))
