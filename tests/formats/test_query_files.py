@@ -1,6 +1,7 @@
 """LightGBM's `.query` files, and libsvm rows that are a table of numbers."""
 
 import gzip
+import re
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 import jagline as jl
 from jagline.features import Features
+from jagline.formats import input_files
 
 LIBSVM = "2 1:0.5 7:3\n0 1:0.25\n\n# a comment\n1 7:2.5\n0 1:0.75 7:1\n3 1:2 7:4\n"
 TABLE = "2\t0.5\t3\n0\t0.25\t0\n1\t0\t2.5\n0\t0.75\t1\n3\t2\t4\n"
@@ -96,3 +98,10 @@ def test_libsvm_rows_of_a_few_numbers_are_a_table_and_those_of_ids_are_not():
     assert Features.fit("a.txt", task="ranking", ignore="feature_1").fields == ["feature_7"]
     write(**{"ids.txt": "".join(f"{row % 4} qid:{row // 5} {row % 7}:1\n" for row in range(50))})
     assert Features.fit("ids.txt", task="ranking").fields == Features.fit("a.txt", positive="2").fields == ["features"]
+
+
+@pytest.mark.parametrize("paths", ["all", "all/a.txt", "all/*"])
+def test_lightgbms_other_files_are_named_and_are_no_rows(paths, capsys):
+    write(**{"all/a.txt": LIBSVM, "all/a.txt.weight": "1\n2\n1\n1\n1\n", "all/a.txt.init": "0\n" * 5})
+    assert [file.name for file in input_files(paths)] == ["all/a.txt"]
+    assert re.search(r"a\.txt\.weight is not read .*--weight\n.*a\.txt\.init is not read", capsys.readouterr().err)

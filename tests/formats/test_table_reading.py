@@ -4,7 +4,7 @@ import io
 import json
 import math
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -158,6 +158,26 @@ def test_numbers_as_people_write_them(read, separator, texts, numbers):
 def test_an_ambiguous_or_unreadable_number_names_its_line(read, content, message):
     with pytest.raises(JaglineError, match=message):
         read(content)[0].numbers("x")
+
+
+@pytest.mark.parametrize(
+    ("trained", "later", "number"),
+    [
+        ("p;x\n1,5;17\n", "p,x\n2,1.234\n", None),
+        ("p;x\n1,5;1.234\n", "p\tx\n2\t1.234\n", None),
+        ("p,x\n2,1.234\n", "p;x\n1,5;1.234\n", None),
+        ("p;x\n1,5;1.234\n", "p,x\n2,1.2340\n", 1.234),
+        ("p;x\n1,5;1.234\n", 'p,x\n2,"1,234"\n', 1234),
+        ("p,x\n2,1.234\n", "p;x\n1,5;1,234\n", 1.234),
+        ("p,x\n2,1.234\n", "p;x\n1;1.234\n1;0,5\n", 1234),
+        ("p;x\n1,5;2,5\n", "p,x\n2,1.234\n", 1.234),
+    ],
+)
+def test_a_guess_never_gives_a_point_another_meaning_than_in_training(read, trained, later, number):
+    meaning, chunk = read(trained)[0]._meaning_of_point("x"), read(later)[0]
+    with nullcontext() if number else pytest.raises(JaglineError, match=r"line 2: x is '1\.234', whose point was"):
+        chunk._require_meaning_of_point("x", meaning)
+        assert chunk.numbers("x")[0] == number
 
 
 @pytest.mark.parametrize("pair", [("0", "1"), ("-1", "+1"), ("FALSE", "true"), ("No", "Yes"), ("0.0", "1.0")])

@@ -2,6 +2,7 @@ import pytest
 import toys
 
 import jagline as jl
+from jagline.remote import _objects
 from jagline.runs._storage import claimed_run
 
 
@@ -124,3 +125,30 @@ def test_first_weights_come_from_a_url(tmp_path, bucket, data, unbroken, s3):
     expected = fit(data, tmp_path / "local", init=unbroken.path, steps=1)
     for number, init in enumerate([f"{bucket}/first", f"{bucket}/first/model.safetensors"]):
         toys.assert_same_bits(fit(data, tmp_path / str(number), init=init, steps=1).path, expected.path)
+
+
+def test_a_job_that_is_taken_over_within_an_upload_changes_nothing_more(bucket, data, s3, proxy, monkeypatch):
+    out, upload = f"{bucket}/run", _objects.upload
+
+    def taken_over(source, target):
+        upload(source, target)
+        if target.endswith("step-000000006/state.json"):
+            s3.pipe(f"{out}/.owner", b"elsewhere 1")
+            proxy.reset()
+
+    monkeypatch.setattr(_objects, "upload", taken_over)
+    with pytest.raises(jl.JaglineError, match="a later job, on 'elsewhere'"):
+        fit(data, out)
+    assert {method for method, _ in proxy.served} <= {"GET", "HEAD"}
+
+
+def test_a_job_restores_what_an_earlier_jobs_last_requests_destroyed(bucket, s3):
+    out, names = f"{bucket}/run", ["config.json", "model.safetensors", "checkpoints/step-000000002/state.json"]
+    with claimed_run(out) as storage:
+        (storage.folder / names[2]).parent.mkdir(parents=True)
+        for name in names:
+            (storage.folder / name).write_text(name)
+        storage.push()
+        s3.pipe(f"{out}/{names[1]}", b"an older model")
+        s3.rm(f"{out}/{names[2]}")
+    assert [s3.cat(f"{out}/{name}").decode() for name in names] == names

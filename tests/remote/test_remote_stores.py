@@ -12,6 +12,7 @@ import warm_python
 from s3_on_loopback import finish_downloads
 
 import jagline as jl
+from jagline.remote import _copies, _objects
 from jagline.remote._cache import Cache
 
 SHARDS = 8
@@ -202,3 +203,22 @@ def test_help_and_local_stores_do_not_import_fsspec(tmp_path):
         "assert not {'fsspec', 's3fs', 'tenacity'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "s"], stdout=subprocess.DEVNULL).returncode == 0
+
+
+def test_of_two_writers_the_later_one_leaves_a_whole_store(bucket, new_machine, s3, monkeypatch):
+    url, upload, rivals = f"{bucket}/store", _objects.upload, [[{"b": 1}, {"b": 2}]]
+
+    def racing(source, target):
+        upload(source, target)
+        if target.endswith("index.bin") and rivals:
+            new_machine()
+            jl.write(url, rivals.pop(), shard_rows=1)
+        elif target.endswith("shard-00001.arrow"):
+            monkeypatch.setattr(_objects, "upload", upload)
+            s3.pipe(f"{url}/shard-00000.arrow", b"late")  # the earlier writer's upload that was under way
+
+    monkeypatch.setattr(_copies, "_TRANSFERS", 1)
+    monkeypatch.setattr(_objects, "upload", racing)
+    with pytest.raises(jl.JaglineError, match=f"a later job has taken over {url}"):
+        jl.write(url, [{"a": 1}] * 3, shard_rows=1)
+    assert list(jl.Store(url)) == [{"b": 1}, {"b": 2}] and len(s3.ls(url)) == 4

@@ -96,19 +96,27 @@ def test_a_large_download_holds_two_parts_at_a_time(tmp_path, bucket, s3, monkey
     assert max(most, default=1) <= 2  # older releases of s3fs ask for no parts
 
 
-def test_a_file_system_is_given_no_option_that_it_does_not_take(tmp_path):
+def test_a_file_system_is_asked_nothing_that_it_cannot_do(tmp_path):
     class Strict(MemoryFileSystem):
-        """As sftp, which passes every option on to its SSH client."""
+        """As sftp, which passes every option on to its SSH client, and can rename but not copy."""
 
         protocol = "strict"
 
         def __init__(self):
             super().__init__()
 
+        def cp_file(self, *paths):
+            raise NotImplementedError
+
+        def mv(self, old, new):
+            self.pipe_file(new, self.cat_file(old))
+            self.rm_file(old)
+
     fsspec.register_implementation("strict", Strict, clobber=True)
     (tmp_path / "sent").write_bytes(b"rows")
     _objects.upload(tmp_path / "sent", "strict://folder/file")
-    assert _objects.read("strict://folder/file") == b"rows"
+    _objects.move("strict://folder/file", "strict://folder/moved")
+    assert [_objects.read(f"strict://folder/{name}") for name in ("file", "moved")] == [None, b"rows"]
 
 
 def test_a_run_is_continued_from_object_storage_into_it(tmp_path, bucket, new_machine):

@@ -127,8 +127,9 @@ def shown(cell: object) -> str:
 
 # --- Numbers, as people and spreadsheets write them.
 
-# What a column's first rows show about its decimal mark. With "unsure" even 1.234 could be a thousand and more.
-Mark = Literal["point", "comma", "unknown", "unsure"]
+# What a column's first rows show about its decimal mark. A "likely" one is taken from the rest of the file. With
+# "unsure" even 1.234 could be a thousand and more.
+Mark = Literal["point", "comma", "likely point", "likely comma", "unknown", "unsure"]
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "\\n", "\\\\n", "-", "?")
 
@@ -173,9 +174,9 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
     points = [bool(_SHOWS_POINT.search(text)) for text in texts]
     otherwise: Mark = "unknown"
     if separator == ";" and any(commas) and not any(points):
-        otherwise = "comma"
+        otherwise = "likely comma"
     elif (separator == "," or any(points)) and not any(commas):
-        otherwise = "point"
+        otherwise = "likely point"
     elif separator == ";" or (any(commas) and not any(points) and separator != ","):
         otherwise = "unsure"
     elif any(_ROUND_THOUSANDS.search(text) and _WHOLE.search(text) for text in texts if "." in text):
@@ -185,14 +186,14 @@ def decimal_marks(columns: Iterable[Sequence[str]], separator: str) -> list[Mark
 
 def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
     """float64 values, with NaN for a missing, unreadable or ambiguous cell. Each cell is read on its own."""
-    nowhere = np.zeros(len(text), bool)
-    if len(text) <= FEW_CELLS and mark in ("point", "unknown"):
+    nowhere, is_point_decimal = np.zeros(len(text), bool), mark.endswith(("point", "unknown"))
+    if len(text) <= FEW_CELLS and is_point_decimal:
         cells = text.to_pylist()
         if all(not cell or _PLAIN_NUMBER.fullmatch(cell) for cell in cells):
             return Numbers(np.array([float(cell or "nan") for cell in cells]), nowhere, nowhere)
     if _read_integers(*string_buffers(text), values := np.empty(len(text))):
         return Numbers(values, nowhere, nowhere)
-    if mark in ("point", "unknown"):
+    if is_point_decimal:
         with suppress(pa.ArrowInvalid):
             _floats(empty_to_null(text[:_CELLS_TRIED]))  # a cast goes on after a word, and each word is slow
             return Numbers(_floats(empty_to_null(text)), nowhere, nowhere)
@@ -202,13 +203,18 @@ def parse_numbers(text: pa.Array, mark: Mark) -> Numbers:
     return Numbers(*(each.take(places) for each in _parse_written(distinct.dictionary, mark)))
 
 
+def has_either_point(text: pa.Array) -> np.ndarray:
+    """True for cells such as 1.234, whose point may be a decimal or a thousands mark."""
+    return _matches(text, _EITHER.format(r"\."))
+
+
 def _parse_written(text: pa.Array, mark: Mark) -> Numbers:
     """Numbers with any marks, among words."""
     text = pc.replace_substring(pc.ascii_lower(text), "\u2212", "-")
     text = _remove_where(text, _matches(text, _SPACED), "[ '\u00a0\u202f\u2019]")
-    either_comma, either_point = _matches(text, _EITHER.format(",")), _matches(text, _EITHER.format(r"\."))
+    either_comma, either_point = _matches(text, _EITHER.format(",")), has_either_point(text)
     with_comma = _matches(text, _WITH_COMMA)
-    if mark != "comma":
+    if not mark.endswith("comma"):
         with_comma &= ~(either_comma | either_point)
     ambiguous = (either_comma & (mark in ("unknown", "unsure"))) | (either_point & (mark == "unsure"))
     text = pc.if_else(with_comma, pc.replace_substring(pc.replace_substring(text, ".", ""), ",", "."), text)

@@ -18,6 +18,7 @@ from jagline.formats._cells import (
     Mark,
     Numbers,
     composed,
+    has_either_point,
     is_number,
     null_to_empty,
     parse_numbers,
@@ -258,6 +259,28 @@ class Chunk:
             return Numbers(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), nowhere, nowhere)
         # float32 goes through its shortest text too, so that 0.1 is the 0.1 of a CSV file.
         return parse_numbers(self.text(name), self.decimal_marks.get(name, "unknown"))
+
+    def _meaning_of_point(self, name: str) -> str:
+        """What a cell such as 1.234 is in this column: "thousands", "decimal", or "" if the column does not tell."""
+        mark = self.decimal_marks.get(name, "unknown")
+        if mark == "likely comma":  # whole numbers, among which a point can mean nothing else
+            return "thousands"
+        if mark == "unsure" or not has_either_point(self.text(name)).any():
+            return ""
+        return "thousands" if mark == "comma" else "decimal"
+
+    def _require_meaning_of_point(self, name: str, trained: str) -> None:
+        """Reject 1.234 where a guess would read it otherwise than in training, which had this `_meaning_of_point`."""
+        guessed = {"likely comma": "thousands", "likely point": "decimal", "unknown": "decimal"}
+        if trained and guessed.get(self.decimal_marks.get(name, ""), trained) != trained:
+            self.reject(
+                has_either_point(self.text(name)),
+                lambda row: (
+                    f"{self.describe_cell(name, row)}, whose point was a {trained} mark in the training rows, but does "
+                    "not seem one in this file; write such numbers as 1234 or 1.2340"
+                ),
+                skippable=False,
+            )
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:

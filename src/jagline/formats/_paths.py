@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import accumulate, dropwhile
+from itertools import accumulate, dropwhile, product
 from pathlib import Path, PurePath
 from stat import S_ISLNK
 from typing import NamedTuple, cast
@@ -32,10 +32,10 @@ from jagline.formats._input_file import (
     unpacked_limit,
     unpacks_too_far,
 )
-from jagline.formats._query_files import QueryFile, query_names, refuse_in_archive
+from jagline.formats._query_files import SUFFIX, UNREAD_SUFFIXES, QueryFile, names_beside, refuse_in_archive
 from jagline.remote._copies import Downloads, Wanted
 from jagline.remote._objects import WILDCARD, Object, as_url, files_under, stat
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import PathLike, explaining_os_errors, note_input
 from jagline.util._messages import say_once
 
@@ -157,26 +157,33 @@ def list_files(paths: Paths) -> list[Listed]:
         if not kept:
             raise JaglineError(f"{path} holds no data files")
         by_path.append([Listed(file, _partition_folders(parts[:-1])) for parts, file in found.items() if parts in kept])
-    files = _with_query_files(by_path)
+    files = _with_companions(by_path)
     for file in filter(None, (file for each in files for file in (each.file, each.query))):
         note_input(file.url if isinstance(file, Object) else file)
     _tell_of_unread_partitions(given)
     return files
 
 
-def _with_query_files(by_path: list[list[Listed]]) -> list[Listed]:
-    """Pair each data file with its `.query` file, which is then no data, whether or not the paths name it too."""
-    named, files = {_place(each.file): each.file for some in by_path for each in some}, []
-    for some in by_path:
+def _with_companions(by_path: list[list[Listed]]) -> list[Listed]:
+    """Pair each data file with its `.query` file. LightGBM's files beside it are no data, even if they are named."""
+    named = {_place(each.file): each.file for some in by_path for each in some}
+    found: dict[tuple[str, str], Path | Object] = {}  # by data file and suffix
+    for some, suffix in product(by_path, (SUFFIX, *UNREAD_SUFFIXES)):
         looks_beside = True  # until a file has none, which spares a request for each further file of a remote glob
-        for each in some:
-            names = query_names(_place(each.file))
-            query = next(filter(None, map(named.get, names)), None)
-            if query is None and looks_beside:
-                looks_beside = bool(query := next(filter(None, map(_file_at, names)), None))
-            files.append(each._replace(query=query))
-    sizes = {_place(each.query) for each in files if each.query}
-    return [each for each in files if _place(each.file) not in sizes]
+        for place in (_place(each.file) for each in some):
+            names = names_beside(place, suffix)
+            companion = next(filter(None, map(named.get, names)), None)
+            if companion is None and looks_beside:
+                looks_beside = bool(companion := next(filter(None, map(_file_at, names)), None))
+            if companion is not None:
+                found[place, suffix] = companion
+    for (place, suffix), companion in found.items():
+        if suffix != SUFFIX:
+            remedy = "; to weight the rows, give a table a column of weights and pass --weight" * (suffix == ".weight")
+            say_once(f"warning: {_place(companion)} is not read with {place}, as LightGBM would{remedy}", topic=suffix)
+    companions = set(map(_place, found.values()))
+    files = (each for some in by_path for each in some if _place(each.file) not in companions)
+    return [each._replace(query=found.get((_place(each.file), SUFFIX))) for each in files]
 
 
 def _place(file: Path | Object) -> str:
@@ -367,7 +374,9 @@ def _stored_files(sources: list[Path | Object]) -> Iterator[InputFile]:
         downloads.fetch_ahead(
             Wanted(file) for file, total in zip(coming, totals, strict=True) if total <= downloads.limit
         )
-        yield InputFile(escaped_name(source.url), partial(downloads.open, Wanted(source), _open_on_disk))
+        yield InputFile(
+            escaped_name(without_secrets(source.url)), partial(downloads.open, Wanted(source), _open_on_disk)
+        )
 
 
 def _open_on_disk(path: Path) -> pa.NativeFile:

@@ -16,6 +16,7 @@ from jagline.formats._input_file import InputFile, head
 from jagline.util._errors import JaglineError
 
 SUFFIX = ".query"
+UNREAD_SUFFIXES = (".weight", ".init", ".position")  # LightGBM's other companions, with a number for each row
 QUERY_ID = "qid"
 _COMPRESSED = re.compile(r"\.(gz|zst|bz2|xz)$")
 
@@ -25,11 +26,11 @@ class QueryFile(NamedTuple):
     number: int  # of its data file, among the input files
 
 
-def query_names(data: str) -> list[str]:
-    """Where a data file's sizes may be: `a.txt.gz` has `a.txt.gz.query`, `a.txt.query` or `a.txt.query.gz`."""
+def names_beside(data: str, suffix: str) -> list[str]:
+    """Where a data file's companion may be: `a.txt.gz` has `a.txt.gz.query`, `a.txt.query` or `a.txt.query.gz`."""
     if packed := _COMPRESSED.search(data):
-        return [data + SUFFIX, *(data[: packed.start()] + SUFFIX + end for end in ("", packed[0]))]
-    return [data + SUFFIX]
+        return [data + suffix, *(data[: packed.start()] + suffix + end for end in ("", packed[0]))]
+    return [data + suffix]
 
 
 def refuse_in_archive(member: InputFile) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 
 import xxhash
 
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import (
     Lock,
     checksum,
@@ -187,11 +187,15 @@ class Cache:
     def _build(self, entry: Path, what: str, build: Callable[[Path], dict[str, Any]], checked: bool) -> dict[str, Any]:
         with staged_folder(entry) as staging:
             (content := staging / CONTENT).mkdir()
-            description = {"format": "jagline-cache", "version": _VERSION, "what": what} | build(content)
+            description = {"format": "jagline-cache", "version": _VERSION, "what": without_secrets(what)} | build(
+                content
+            )
             with explaining_os_errors(f"write {entry}"):
                 names = files_in(content) if checked else []
                 description["files"] = {name: [*_stamp(content / name), checksum(content / name)] for name in names}
             write_json(staging / DESCRIPTION, description)
+            if without_secrets(url := description.get("url", "")) != url:  # others may share the cache
+                (staging / DESCRIPTION).chmod(0o600)
             _hold(entry, try_lock(staging / DESCRIPTION, shared=True))  # before anyone else can see it
         with explaining_os_errors(f"clean {self.folder}"):
             self.make_room(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jagline.remote._cache import description_of
-from jagline.util._errors import JaglineError, import_extra
+from jagline.util._errors import JaglineError, import_extra, without_secrets
 from jagline.util._files import PathLike
 from jagline.util._messages import note, say
 
@@ -151,7 +151,14 @@ def copy(source: str, url: str, local_copy: Path) -> None:
 
 def move(source: str, url: str) -> None:
     """Within one storage. It is a copy and then a deletion, so that either can be tried again."""
-    _create(url, lambda system, path: system.cp_file(_file_system(source)[1], path))
+
+    def write(system: Any, path: str) -> None:
+        try:
+            system.cp_file(_file_system(source)[1], path)
+        except NotImplementedError:  # as over SFTP and FTP, which can rename
+            system.mv(_file_system(source)[1], path)
+
+    _create(url, write)
     delete(source)
 
 
@@ -203,14 +210,15 @@ def _request(verb: str, url: str, call: Callable[[Any, str], T]) -> T:
         return retrying(call, system, path)
     except Exception as error:  # each file system has errors of its own
         message = f"cannot {verb} {url}: {_reason(error)}"
+        cause = error if without_secrets(url) == url else None  # a traceback would show its text
         if _is_transient(error):
             attempts = retrying.statistics["attempt_number"]
             message += f" ({attempts} attempts). Check the connection, or raise JAGLINE_RETRY_SECONDS"
         elif isinstance(error, (FileNotFoundError, NotADirectoryError)):
-            raise MissingError(f"{message}; check the URL, and that its bucket exists") from error
+            raise MissingError(f"{message}; check the URL, and that its bucket exists") from cause
         elif isinstance(error, PermissionError) or "Credential" in type(error).__name__:
             message += "; check your credentials, and what they allow"
-        raise JaglineError(message) from error
+        raise JaglineError(message) from cause
 
 
 def _file_system(url: str) -> tuple[Any, str]:

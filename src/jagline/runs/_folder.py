@@ -23,7 +23,7 @@ from jagline.runs._layout import (
 from jagline.store._contents import checksums_of
 from jagline.store._manifest import is_store
 from jagline.store._store import copy_store
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import (
     PathLike,
     checksum,
@@ -48,6 +48,8 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 
 def write_config(path: Path, config: dict[str, Any]) -> None:
+    if store := config.get("train_store"):
+        config = config | {"train_store": without_secrets(store)}
     write_json(path / CONFIG, {"format": "jagline-run", "version": PLAIN_VERSION} | config)
 
 

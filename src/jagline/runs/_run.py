@@ -27,7 +27,7 @@ from jagline.runs._layout import (
     step_of,
 )
 from jagline.runs._storage import is_run, readable_run
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import (
     NewerFormatError,
     PathLike,
@@ -177,7 +177,7 @@ class Run:
         from jagline.loading._loader import Loader
 
         settings, store = self._config["settings"], self._config["train_store"]
-        if train is None and (store is None or not (as_url(store) or Path(store).exists())):
+        if train is None and (store is None or "***" in store or not (as_url(store) or Path(store).exists())):
             raise JaglineError(f"the training data of {self.path} is not at hand; in Python, call run.loader(train)")
         names = ("batch_size", "token_budget", "shuffle", "seed", "length_column", "group_by_length", "shuffle_shards")
         if isinstance(settings.get("weights"), dict):
@@ -196,7 +196,7 @@ class Run:
         return loader
 
     def __repr__(self) -> str:
-        return f"Run({str(self.url or self.path)!r}, step={self.step}, metrics={self.metrics})"
+        return f"Run({without_secrets(str(self.url or self.path))!r}, step={self.step}, metrics={self.metrics})"
 
 
 class ResumableRun(Run):

@@ -89,6 +89,8 @@ class Mirror:
     def push(self) -> None:
         """Upload what has changed, in an order that leaves a run that can be resumed wherever it is interrupted."""
         self._claim()
+        for name in self._overwritten():
+            self._record[name] = {}
         local = self._local_names()
         changed, gone = {name for name in local if self._has_changed(name)}, self._record.keys() - local
         try:
@@ -122,11 +124,21 @@ class Mirror:
             draft.write_text(f"{socket.gethostname()} {uuid.uuid4().hex}", encoding="utf-8")
             _objects.upload(draft, f"{self._url}/{_OWNER}")
             draft.replace(self._token)
-        elif (owner := _objects.read(f"{self._url}/{_OWNER}")) != self._token.read_bytes():
+        self._require_owner()
+
+    def _require_owner(self) -> None:
+        """Raise if a later job has taken over. Called before each change to the remote run."""
+        if (owner := _objects.read(f"{self._url}/{_OWNER}")) != self._token.read_bytes():
             if owner is None:
                 raise JaglineError(f"{self._url} was removed while this job ran; start the job again")
             host = owner.decode(errors="replace").rpartition(" ")[0]
             raise JaglineError(f"a later job, on {host!r}, has taken over {self._url}; this one stops without saving")
+
+    def _overwritten(self) -> list[str]:
+        """The saved files that are no longer this job's, since an earlier job's last request arrived late."""
+        versions = {name: file.version for name, file in self._listing().items()}
+        saved = (name for name in self._record if name.endswith((".safetensors", STATE, SUMMARY)))
+        return [name for name in saved if self._record[name].get("version") not in (None, versions.get(name))]
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
         """Upload the changed files among `names`. A model is in up to three files; it is sent once, and copied
@@ -140,6 +152,7 @@ class Mirror:
         duplicates = {name: source for name, source in duplicates.items() if source != name}
 
         def upload(name: str) -> None:
+            self._require_owner()
             self._record[name] = {}
             if name in duplicates:
                 _objects.copy(f"{self._url}/{duplicates[name]}", f"{self._url}/{name}", self._folder / name)
@@ -158,6 +171,7 @@ class Mirror:
         """Delete remote files: first the published model, then checkpoints' state files, then the rest."""
         known = [name for name in names if name in self._record]
         for name in sorted(known, key=lambda name: (name not in _FROM_A_CHECKPOINT, name != _state_of(name), name)):
+            self._require_owner()
             _objects.delete(f"{self._url}/{name}")
             del self._record[name]
 

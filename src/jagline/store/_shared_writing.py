@@ -14,7 +14,7 @@ from jagline.remote._cache import temporary_folder
 from jagline.store._columns import Column
 from jagline.store._from_python import different_columns
 from jagline.store._manifest import Manifest, Shard
-from jagline.store._store import Store
+from jagline.store._store import Store, require_writer
 from jagline.store._write import Builder, ContentHash, as_json
 from jagline.util._files import explaining_os_errors
 
@@ -29,11 +29,15 @@ class Upload(NamedTuple):
 Written = dict[str, Any]  # a `Manifest` of some shards, as plain values that a worker can send
 
 
-def write_shard(place: Path | str, number: int, batches: Iterable[pa.RecordBatch]) -> Written:
-    """Write the rows as the shard with this number, in a folder or at a URL."""
+def write_shard(
+    place: Path | str, number: int, batches: Iterable[pa.RecordBatch], writer: Path | None = None
+) -> Written:
+    """Write the rows as the shard with this number, in a folder or at a URL. `writer` is that of `start_upload`."""
     if isinstance(place, str):
         with temporary_folder() as folder:
             name = (written := write_shard(folder, number, batches))["shards"][0]["file"]
+            if writer is not None:
+                require_writer(place, writer)
             _objects.upload(folder / name, f"{place}/{name}")
         return written
     return asdict(Builder(place, place, shard_rows=1 << 62, ragged=(), first_shard=number).written(batches))

@@ -1,5 +1,6 @@
 """`Store`: an open store, local or in object storage."""
 
+import json
 import operator
 import shutil
 from collections import Counter
@@ -12,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.remote import _objects
-from jagline.remote._cache import temporary_folder
+from jagline.remote._cache import key_of, temporary_folder
 from jagline.remote._copies import Downloads, in_parallel, snapshot, sole_writer, workspace
 from jagline.remote._objects import Object, locate, naming
 from jagline.store._columns import Column, ColumnData, to_arrow
 from jagline.store._contents import CONTENTS, check_contents, own_names
 from jagline.store._manifest import MANIFEST, VERSION, Manifest, is_store
 from jagline.store._mapping import MappedShards, RemoteShards, wanted_shards
-from jagline.util._errors import JaglineError, choices
-from jagline.util._files import PathLike, link_or_copy, refuse_input, refuse_strangers, write_json
+from jagline.util._errors import JaglineError, choices, without_secrets
+from jagline.util._files import PathLike, files_in, link_or_copy, refuse_input, refuse_strangers, write_json
 
 # --- Opening, copying and publishing a store in object storage.
 
@@ -72,26 +73,50 @@ def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
 def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
     """Yield a path at which to write a store, which is uploaded if the block succeeds: the manifest last."""
     check_remote_target(url, overwrite=overwrite)
+    sent: dict[str, Object | None] = {}
+
+    def upload(name: str) -> None:
+        require_writer(url, folder)
+        _objects.upload(folder / name, f"{url}/{name}")
+        sent[name] = _objects.stat(f"{url}/{name}")
+
+    def delete(name: str) -> None:
+        require_writer(url, folder)
+        _objects.delete(f"{url}/{name}")
+
     with sole_writer(url), workspace(url) as folder:
         yield folder
-        new = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        old = start_upload(url, new, overwrite=overwrite)
-        in_parallel(lambda name: _objects.upload(folder / name, f"{url}/{name}"), sorted(new - {MANIFEST}))
-        new |= {shard.file for shard in Manifest.load(folder).shards}  # workers may have uploaded theirs
-        in_parallel(_objects.delete, [old[name].url for name in old.keys() - new - {_UNFINISHED}])
-        _objects.upload(folder / MANIFEST, f"{url}/{MANIFEST}")
-        _objects.delete(f"{url}/{_UNFINISHED}")
+        new, shards = set(files_in(folder)), {shard.file for shard in Manifest.load(folder).shards}
+        if shards - new:  # workers have uploaded them, so this job must have been the writer all along
+            require_writer(url, folder)
+        start_upload(url, new, overwrite=overwrite, writer=folder)
+        in_parallel(upload, sorted(new - {MANIFEST}))
+        found = _objects.files_under(url)  # an earlier writer's last uploads may have arrived meanwhile
+        in_parallel(upload, [name for name, file in sent.items() if found.get(name) != file])
+        is_own = own_names(_objects.read(f"{url}/{_UNFINISHED}"))
+        in_parallel(delete, filter(is_own, found.keys() - new - shards - {_UNFINISHED}))
+        upload(MANIFEST)
+        delete(_UNFINISHED)
 
 
-def start_upload(url: str, new: set[str], *, overwrite: bool) -> Mapping[str, Object]:
-    """Mark `url` as an unfinished store, to which shards and the files `new` may go. Returns the files there."""
+def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path | None = None) -> None:
+    """Mark `url` as an unfinished store, to which shards and the files `new` may go.
+
+    Object storage has no lock that ends with its holder, so the job that starts last takes the URL over. A `writer` is
+    known by the folder that `publishing` gave it.
+    """
     old = check_remote_target(url, overwrite=overwrite)  # something may have been put there since the last check
     with temporary_folder() as scratch:
-        write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new})})
+        write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new}), "writer": writer and key_of(writer)})
         _objects.upload(scratch / _UNFINISHED, f"{url}/{_UNFINISHED}")
     if MANIFEST in old:
         _objects.delete(f"{url}/{MANIFEST}")
-    return old
+
+
+def require_writer(url: str, writer: Path) -> None:
+    """Raise if another job has taken `url` over. Call it before each change there."""
+    if json.loads(_objects.read(f"{url}/{_UNFINISHED}") or "{}").get("writer", "") not in (key_of(writer), None):
+        raise JaglineError(f"a later job has taken over {url}, so this one stops; give each job a URL of its own")
 
 
 # --- Reading rows.
@@ -182,7 +207,7 @@ class Store:
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{name}: {kind}" for name, kind in self.schema.items())
-        return f"Store({str(self.url or self.path)!r}, {len(self):,} rows, {columns})"
+        return f"Store({without_secrets(str(self.url or self.path))!r}, {len(self):,} rows, {columns})"
 
 
 def _reopen(path: PathLike, fingerprint: str) -> Store:

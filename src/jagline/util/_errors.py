@@ -11,11 +11,22 @@ from typing import Any
 
 # Control characters but tab and newline, and those that reorder the text around them.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_URL = re.compile(r"""(?<![a-z0-9+])[a-z][a-z0-9+]+:/[^\s'"]+""", re.IGNORECASE)  # pathlib leaves one slash of two
+_PASSWORD = re.compile(r"^(https?:/+(?![^/@]*:)|[^:]+:/+[^/:@]*:)[^/]*(?=@)")  # on the web, a lone name is a token
+_SIGNATURE = re.compile(
+    r"([?&](?:[\w.-]*(?:sig|token|key|cred|secret|pass|auth)[\w.-]*=|[\w.-]+=(?=[^&]{16})))[^&]*[^&,.:;)]",
+    re.IGNORECASE,
+)
+
+
+def without_secrets(text: str) -> str:
+    """`text` with *** for each URL's password, and for the values in its query that are long or named like secrets."""
+    return _URL.sub(lambda url: _SIGNATURE.sub(r"\1***", _PASSWORD.sub(r"\1***", url[0])), text)
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that a name from a user's file cannot control the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """`text` without secrets, and with control characters escaped, so that a file cannot control the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), without_secrets(text))
 
 
 class JaglineError(Exception):
