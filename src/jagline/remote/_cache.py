@@ -194,7 +194,7 @@ class Cache:
                 names = files_in(content) if checked else []
                 description["files"] = {name: [*_stamp(content / name), checksum(content / name)] for name in names}
             write_json(staging / DESCRIPTION, description)
-            if without_secrets(url := description.get("url", "")) != url:  # others may share the cache
+            if without_secrets(url := str(description.get("url"))) != url:  # others may share the cache
                 (staging / DESCRIPTION).chmod(0o600)
             _hold(entry, try_lock(staging / DESCRIPTION, shared=True))  # before anyone else can see it
         with explaining_os_errors(f"clean {self.folder}"):
