@@ -178,6 +178,24 @@ def test_ragged_code_agrees_at_other_sizes(forward, tmp_path, capsys):
         assert_agrees(tmp_path, batch, forward(model, batch))
 
 
+def test_a_negative_id_is_an_error_wherever_it_is_one_in_torch(tmp_path):
+    model = nn.ModuleList([jl.Embedding(9, 2), nn.Embedding(9, 2), nn.EmbeddingBag(9, 2)])
+
+    def forward(model, ids):
+        weight = model[1].weight
+        parts = [model[0](ids["own"]), model[1](ids["plain"]), model[2](ids["bag"][:, None]), weight[ids["wraps"]]]
+        return sum(parts) + weight.index_select(0, index=ids["selected"])
+
+    ids = {name: torch.tensor([1, 8, 0]) for name in ("own", "plain", "bag", "selected", "wraps")}
+    jl.export(model, tmp_path, example=ids, forward=forward)
+    ids["wraps"][0] = -1
+    assert_agrees(tmp_path, ids, {"output": forward(model, ids)})
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for name in ("own", "plain", "bag", "selected"):
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, arrays(ids | {name: ids["wraps"]}))
+
+
 def test_a_nan_in_one_history_spoils_no_other_row(tmp_path):
     layer = jl.nn.CandidateAttention(4, ())
     batch = {"history": jl.Ragged.from_lengths(torch.randn(9, 4), [2, 3, 4]), "candidates": torch.randn(3, 4)}

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +12,9 @@ from scored_runs import with_weights
 from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
+from jagline.features._learnt import RowKeys, load_keys
+from jagline.formats import hash_integers
+from jagline.pipeline._sketch import save_sketches, sketched_share
 
 
 def clicks(rows, seed):
@@ -32,6 +37,8 @@ def folder(tmp_path_factory):
         jl.train("ctr", **usual, out="good", ignore=("size", "cost"))
         jl.train("ctr", **usual, out="blind", ignore=("site", "price"), weight="cost")
         jl.train("ctr", **usual | {"steps": 1}, out="sites", label="site", positive="a")
+        clicks(600, 2).to_csv("other.csv", index=False)
+        jl.train("ctr", **usual | {"train": "other.csv"}, out="elsewhere", ignore=("size", "cost"))
         yield folder
 
 
@@ -86,6 +93,60 @@ def test_what_cannot_be_compared_is_an_error(folder, command, tmp_path):
     ):
         result = command("compare", *arguments, status=2)
         assert message in result.err and not result.out
+
+
+def test_an_export_knows_the_rows_that_it_has_learnt_in_any_file_and_holds_none(folder, command):
+    jl.export("good", "served")
+    pd.read_csv("train.csv").sample(400, random_state=0).to_parquet("again.parquet")
+    assert "NEW has learnt from" in command("compare", "elsewhere", "served", "again.parquet", status=2).err
+    assert "OLD has learnt from" in command("compare", "served", "elsewhere", "again.parquet", status=2).err
+    assert "has learnt from" in command("eval", "served", "again.parquet").err
+    assert "NEW is better" in command("compare", "blind", "served", "next.csv").err
+    assert "NEW is worse" in command("compare", "served", "blind", "next.csv", status=1).err
+    assert "the same auc" in command("compare", "served", "good", "next.csv").err
+    content = b"".join(file.read_bytes() for file in Path("served").rglob("*") if file.is_file())
+    assert not any(key.tobytes() in content for key in load_keys(Path("good"))[0].keys)
+
+
+@pytest.mark.parametrize("kinds", [100, 5000, 2**40])
+def test_a_sketch_tells_learnt_rows_from_those_that_only_look_alike(tmp_path, kinds):
+    rng = np.random.default_rng(0)
+    keys, (labels, next_labels) = hash_integers(rng.integers(kinds, size=8000)), rng.random((2, 8000)) < 0.3
+    rows = RowKeys(keys, labels.astype(float), np.zeros(8000), np.uint64(2**64 - 1))
+    is_learnt = np.arange(8000) < 4000
+    save_sketches(tmp_path, [learnt := rows.where(is_learnt)])
+    assert sketched_share(tmp_path, rows.where(~is_learnt)) == 0
+    assert sketched_share(tmp_path, replace(rows, labels=next_labels.astype(float)).where(is_learnt)) == 0
+    assert sketched_share(tmp_path, learnt) == pytest.approx(int(kinds > 100), abs=0.15)
+    assert not any(sketched_share(tmp_path, rows.where(np.arange(8000) == row)) for row in range(50))
+
+
+def test_the_verdict_claims_no_more_than_few_rows_show(folder, command):
+    rows = pd.read_csv("next.csv")
+    scores = [jl.load(run)(rows)["score"] for run in ("good", "elsewhere")]
+    low, high = (np.flatnonzero(np.all([(each > 0.4) == side for each in scores], axis=0)) for side in (False, True))
+
+    def compared(positives, negatives, *options, status=0):  # both models rank these rows rightly
+        chosen = pd.concat([rows.iloc[high[:positives]].assign(click=1), rows.iloc[low[:negatives]].assign(click=0)])
+        chosen.assign(user_id="").to_csv("few.csv", index=False)
+        return command("compare", "good", "elsewhere", "few.csv", "--json", *options, status=status)
+
+    for sizes in ((1, 1), (2, 2), (1, 50)):
+        assert "no difference could show" in compared(*sizes, status=2).err
+    found = compared(10, 30)
+    assert (found.json["old"], found.json["new"]) == (1, 1) and found.json["low"] == pytest.approx(-0.3085, abs=1e-4)
+    assert "do not show which is better: NEW may be worse by up to 0.31 of auc" in found.err
+    assert compared(2, 1, "--metric", "logloss").json["rows"] == 3
+
+
+def test_training_files_among_those_that_validate_are_refused_or_warned_of(folder, command, tmp_path):
+    for name in ("train.csv", "next.csv"):
+        shutil.copy(name, tmp_path)
+    job = ("train", "ctr", "--model", "wide", "--steps", 1, "--out", tmp_path.with_name("leaking"))
+    for role in ("--valid", "--test"):
+        refusal = command(*job, "--train", tmp_path, role, tmp_path / "next.csv", status=2).err
+        assert f"next.csv is among the files of both --train and {role}" in refusal
+    assert "learns the files of --valid" in command(*job, "--train", "next.csv", "--valid", "./next.csv").err
 
 
 def test_eval_gives_an_interval_a_baseline_the_means_and_the_unknown_ids(folder, command):

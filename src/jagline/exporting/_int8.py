@@ -23,11 +23,17 @@ _NARROWEST = 3  # a narrower row takes no more room in float16
 
 @contextmanager
 def rounded_tables(
-    model: nn.Module, tables: str, outputs: Callable[[], Any], scores: Callable[[], Mapping[str, Any]] = dict
+    model: nn.Module,
+    tables: str,
+    outputs: Callable[[], Any],
+    scores: Callable[[], Mapping[str, Any]] = dict,
+    *,
+    restore: bool = True,
 ) -> Iterator[dict[str, Any]]:
     """In the block, the model's tables have the values that `store_rounded` writes. Yields what that costs.
 
     `outputs` runs the model on a batch, and `scores` gives its metrics, before the rounding and after it.
+    Without `restore` the tables are rounded in place, which saves a copy of them.
     """
     if tables == "float32":
         yield {}
@@ -39,8 +45,8 @@ def rounded_tables(
     before, scores_before = _numbers(outputs), scores()
     try:
         for module, original in originals.items():
-            module._stored, rounded = _rounded(original.numpy(force=True))
-            module.weight.data = torch.from_numpy(rounded).to(original.device)
+            module.weight.data = original.clone() if restore else original
+            module._stored = _round_in_place(module.weight.data.numpy())
         model.eval()  # which makes it drop what it has computed from its tables
         change = float(np.abs(_numbers(outputs) - before).max(initial=0, where=np.isfinite(before)))
         after = {name: value for name, value in scores().items() if isinstance(value, float)}
@@ -58,19 +64,20 @@ def _numbers(outputs: Callable[[], Any]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(each.double().numpy(force=True).ravel() for each in tensors)])
 
 
-def _rounded(table: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """What is stored, which is the codes and each row's largest size or else the table in float16; and its values."""
+def _round_in_place(table: np.ndarray) -> list[np.ndarray]:
+    """Returns what is stored: the codes and each row's largest size, or else the table in float16."""
     if not max(table.max(), -table.min()) <= np.finfo(np.float16).max:
         raise JaglineError("a table holds numbers that are too large to be rounded, or not finite; leave out --tables")
     if table.shape[1] < _NARROWEST:
-        return [halves := table.astype(np.float16)], halves.astype(np.float32)
-    codes, sizes, values = np.empty(table.shape, np.int8), np.empty((len(table), 1), np.float16), np.empty_like(table)
+        table[:] = halves = table.astype(np.float16)
+        return [halves]
+    codes, sizes = np.empty(table.shape, np.int8), np.empty((len(table), 1), np.float16)
     for rows in (slice(each.start, each.stop) for each in pieces(len(table), table[0].nbytes)):
         sizes[rows] = np.abs(table[rows]).max(1, keepdims=True)
         step = sizes[rows].astype(np.float32) / _LEVELS
         codes[rows] = np.rint(table[rows] / np.where(step > 0, step, 1)).clip(-_LEVELS, _LEVELS)
-        values[rows] = codes[rows] * step
-    return [codes, sizes], values
+        table[rows] = codes[rows] * step
+    return [codes, sizes]
 
 
 def store_rounded(graph: Any, model: nn.Module) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.overrides import TorchFunctionMode
 
 from jagline.exporting._examples import (
     Axis,
@@ -36,6 +37,10 @@ from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 _ADVICE = "Look for a Python `if` on a size, or for random numbers in evaluation mode"
+_BY_INDEX = ("index_select", "index_add", "index_add_", "gather", "scatter_add", "scatter_add_")
+_PLACE_OF_IDS: dict[Any, int] = {nn.functional.embedding: 0, nn.functional.embedding_bag: 0, torch.embedding: 1} | {
+    getattr(owner, name): 2 for owner in (torch, Tensor) for name in _BY_INDEX if hasattr(owner, name)
+}
 
 
 def write_model(
@@ -106,7 +111,8 @@ class _OwnModel:
         batch = map_columns(batch, "input", _hidden_unless_traceable)
 
         def call(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-            output = self._forward(model, with_tensors(batch, inputs))
+            with _NoNegativeIds():
+                output = self._forward(model, with_tensors(batch, inputs))
             # Copies, since an output that is also an input, as a Ragged's offsets are, needs a name of its own.
             return tuple(leaf.tensor.clone() for leaf in leaves_of(output, "output").values())
 
@@ -133,6 +139,18 @@ class _OwnModel:
         tensors = {name: leaf.tensor.clone() for name, leaf in leaves_of(batch, "input").items()}
         with torch.no_grad():
             return self._forward(self._model, with_tensors(batch, tensors))
+
+
+class _NoNegativeIds(TorchFunctionMode):
+    """Where torch refuses a negative id, ONNX would count it from the end. It gets one that ONNX refuses too."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = list(args), dict(kwargs or {})
+        if (place := _PLACE_OF_IDS.get(function)) is not None:
+            holder: Any = args if place < len(args) else kwargs
+            key = place if holder is args else "index" if "index" in kwargs else "input"
+            holder[key] = holder[key].where(holder[key] >= 0, torch.iinfo(holder[key].dtype).max)
+        return function(*args, **kwargs)
 
 
 def _case(batch: Any, outputs: Collection[Leaf]) -> Case:

@@ -19,7 +19,8 @@ from jagline.util._estimates import Estimate, difference, interval
 from jagline.util._messages import quietly, say
 
 _ROUNDING = 1e-5  # relative. A run and its export may differ by this much, and do so on every row alike.
-_FEW_GROUPS = 10
+_NO_WIDTH = 1e-12
+_FEWEST_UNITS = 6  # fewer all favour one of two equal models more than 5% of the time
 
 
 def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None = None) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
     with temporary_folder() as scratch:
         old_rows, new_rows = _same_rows(old, new, paths, scratch)
         for role, scorer, rows in (("OLD", old, old_rows), ("NEW", new, new_rows)):
-            if (share := scorer.task.learnt_share(rows)) > MOST_LEARNT:
+            if (share := scorer._learnt_share(rows)) > MOST_LEARNT:
                 raise JaglineError(
                     f"{role} has learnt from {share:.0%} of the rows of {', '.join(paths)}, which would favour it. "
                     "Compare on rows that neither model has trained on, such as the next day's"
@@ -41,12 +42,19 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
         found = [groups for rows in (old_rows, new_rows) if (groups := rows._groups()) is not None]
         groups = min(found, key=lambda each: len(np.unique(each)), default=None)  # one model may know more users
         sign = 1 if _higher_is_better(new.task, metric, after) else -1
-        if not math.isfinite(after - before):
+        units = _independent_units(metric, new_rows, groups)
+        if not math.isfinite(after - before) or units < 2:
             low = high = math.nan
         elif isinstance(before, Estimate) and isinstance(after, Estimate):
             low, high = interval(difference(after, before), groups)
         else:
             low, high = interval(difference(*by_folds(metric, [(new, new_rows, after), (old, old_rows, before)])))
+        if high - low < _NO_WIDTH and len(new_rows.store) < _FEWEST_UNITS:
+            low = high = math.nan
+        elif high - low < _NO_WIDTH:
+            low, high = _when_all_units_agree(before, after, units, is_one_model=old._version == new._version)
+        elif (best := _top_of_scale(after)) and low <= -before and high >= best - before:  # it rules nothing out
+            low = high = math.nan
         fault = _fault(new, new_rows) or (math.isfinite(before) and not math.isfinite(after) and "are not finite")
 
     if fault:
@@ -54,15 +62,52 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
     elif math.isfinite(after) and not math.isfinite(before):
         say("warning: OLD's scores are not finite, so NEW cannot be worse")
     elif math.isnan(low):
-        raise JaglineError(f"{metric} cannot be compared on {', '.join(paths)}; give more rows, with all their labels")
+        raise JaglineError(
+            f"{metric} cannot be compared on {', '.join(paths)}: no difference could show in so few rows. Give more, "
+            "with all their labels"
+        )
+    least, most = sorted([sign * low, sign * high])  # of NEW's gain
     result = {"metric": metric, "old": float(before), "new": float(after), "low": low, "high": high}
-    result["worse"] = bool(fault or max(sign * low, sign * high) < -_ROUNDING * abs(before))
+    result["worse"] = bool(fault or most < -_ROUNDING * abs(before))
     result["rows"] = old_scores.get("rows", len(old_rows.store))
-    if groups is not None:
-        result["groups"] = count = len(np.unique(groups))
-        if 1 < count < _FEW_GROUPS:
-            say(f"warning: the rows are of only {count} groups, so even a large loss may go unnoticed")
-    return result
+    if not (fault or math.isnan(low)):
+        say(_verdict(metric, least, most, _ROUNDING * abs(before)))
+    return result | ({} if groups is None else {"groups": len(np.unique(groups))})
+
+
+def _verdict(metric: str, least: float, most: float, rounding: float) -> str:
+    """What the interval of NEW's gain shows, and no more."""
+    if most < -rounding:
+        return f"NEW is worse, by {-most:.2g} to {-least:.2g} of {metric}"
+    if least > rounding:
+        return f"NEW is better, by {least:.2g} to {most:.2g} of {metric}"
+    if max(-least, most) <= rounding:
+        return f"OLD and NEW have the same {metric} on these rows"
+    return f"these rows do not show which is better: NEW may be worse by up to {max(0, -least):.2g} of {metric}"
+
+
+def _independent_units(metric: str, rows: Encoded, groups: np.ndarray | None) -> int:
+    """The number of groups, or else of rows. An AUC rests on no more than the rows of its rarer label."""
+    count = len(rows.store)
+    units = count if groups is None or groups.min() == groups.max() else len(np.unique(groups))
+    if metric == "auc" and (labels := rows._column("label")) is not None and labels.size == count:
+        units = min(units, (labels > 0).sum(), (labels <= 0).sum())
+    return int(units)
+
+
+def _when_all_units_agree(before: float, after: float, units: int, *, is_one_model: bool) -> tuple[float, float]:
+    """The jackknife gives no width if every unit shows the same change. Yet some share of further ones might not."""
+    change, unseen = after - before, 1 - 0.025 ** (1 / units)  # the exact binomial bound
+    if units < _FEWEST_UNITS and abs(change) > _NO_WIDTH:
+        return math.nan, math.nan
+    if is_one_model or not (best := _top_of_scale(after)):
+        return change, change
+    return change - unseen * (best + change), change + unseen * (best - change)
+
+
+def _top_of_scale(score: float) -> float:
+    """For a score that runs from 0 to this number. 0 for any other, such as a loss."""
+    return score.best if isinstance(score, Estimate) else 0
 
 
 def _same_rows(old: Scorer, new: Scorer, paths: Sequence[str], scratch: Path) -> tuple[Encoded, Encoded]:

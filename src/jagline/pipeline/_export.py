@@ -35,13 +35,14 @@ from jagline.formats import write_table
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, TEST_SPLIT, own_test_split
 from jagline.pipeline._scorer import Scorer
+from jagline.pipeline._sketch import save_sketches
 from jagline.remote._objects import as_url
 from jagline.runs._layout import CONFIG, EXPORTS, STATE
 from jagline.runs._run import Run, write_weightless_run
 from jagline.store._store import Store
 from jagline.training._callbacks import Event
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, checksum, explaining_os_errors
+from jagline.util._files import PathLike, explaining_os_errors
 from jagline.util._messages import note, quietly, say, say_once
 
 
@@ -149,7 +150,7 @@ def export_run(
         own["join"] = join
     chosen: Any = checkpoint if checkpoint in (None, "best") else str(step)  # "last" moves on while a job trains
     scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=chosen, **own))
-    version = checksum(run._checked_weights(chosen))
+    version = scorer._version
     form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
     # These two come before the slow part, since they may refuse.
     feeds = {} if graph is None else form._raw(graph)
@@ -172,9 +173,8 @@ def export_run(
         else:
             example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
             files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
-        with rounded_tables(
-            scorer.model, tables, partial(scorer.model, example), partial(_test_scores, scorer)
-        ) as cost:
+        outputs, scores = partial(scorer.model, example), partial(_test_scores, scorer)
+        with rounded_tables(scorer.model, tables, outputs, scores, restore=False) as cost:
             if recipe.export:
                 description.update(write_form(form, scorer.model, staging / MODEL))
             else:
@@ -189,6 +189,7 @@ def export_run(
                 write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
         description["check"] |= cost
         write_weightless_run(run, staging / PREPROCESSING, files)
+        save_sketches(staging / PREPROCESSING, scorer.task._learnt_keys())
         if join:
             scorer.task.preprocessor._save_tables(staging / PREPROCESSING)
         if not with_histories:

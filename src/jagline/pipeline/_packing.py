@@ -19,6 +19,7 @@ from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._preprocessor import Preprocessor, Splits
 from jagline.pipeline._recipe import Data, Recipe, Setup
 from jagline.pipeline._run_records import COLUMNS, EXAMPLE, HELD_OUT
+from jagline.pipeline._task import Task
 from jagline.remote._cache import cache_folder, temporary_folder
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import locate
@@ -63,6 +64,7 @@ def prepare(
     """Pack and split the user's data, and have the recipe's task set up the training. `shared` is for `workers.run`."""
     packer, rule, options = Packer(recipe, workers, shared), recipe.hold_out(), with_local_paths(options)
     paths = {"train": data.train, "valid": data.valid, "test": data.test}
+    repeated = _roles_with_training_files(data)
     given = {role: packer.source(some, options, purpose="validate") for role, some in paths.items() if some}
     sources = rule.sources(given, data)
     sources["train"] = replace(sources["train"], purpose="train")
@@ -73,6 +75,10 @@ def prepare(
     return_free_memory()  # or packing's would stay resident through the whole training
     task = recipe.task(preprocessor, options)
     setup = rule._adjusted(task.setup(splits, data), data)
+    for role in repeated:  # a recipe may have divided the files' rows, and some warn of test rows when they score them
+        is_told_later = role == "test" and recipe.task.learnt_share is not Task.learnt_share
+        if not is_told_later and len(getattr(setup, role) or ()) >= len(setup.train):
+            say(f"warning: the model learns the files of --{role}, so its scores on them are too good")
     columns = _training_columns([train, *sources["train"].stores])
     files = packer.saved(task.preprocessor, setup.train, columns) | dict(setup.files)
     if recipe.export is None:
@@ -88,6 +94,26 @@ def prepare(
         "scored_before": rule._scored_before(data) if data.continued and not data.resumed else (),
     }
     return Prepared(**given_by_task, options=task.options, train_in_full=splits.train, **found)
+
+
+def _roles_with_training_files(data: Data) -> list[str]:
+    """Which of "valid" and "test" name all the training files. To name only some is a mistake, and is refused."""
+
+    def files(paths: Sequence[str]) -> set[str]:
+        with suppress(JaglineError), quietly():  # whoever reads them says what is wrong
+            found = (file for path in paths for file in ([locate(path)] if is_store(path) else expand(path)))
+            return {os.path.realpath(file) if isinstance(file, Path) else getattr(file, "url", file) for file in found}
+        return set()
+
+    train, roles = files(data.train if data.valid or data.test else ()), []
+    for role in ("valid", "test"):
+        if (shared := train & files(getattr(data, role))) and shared != train:
+            raise JaglineError(
+                f"{min(shared)} is among the files of both --train and --{role}, so the model would be scored on rows "
+                "that it has learnt; give --train its own files alone, by name or with a glob"
+            )
+        roles += [role] if shared else []
+    return roles
 
 
 def pack(

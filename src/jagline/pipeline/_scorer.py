@@ -31,12 +31,14 @@ from jagline.pipeline._evaluation import MOST_LEARNT, evaluation
 from jagline.pipeline._packing import Packer
 from jagline.pipeline._recipe import recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
+from jagline.pipeline._sketch import SKETCHES, sketched_share
 from jagline.pipeline._streams import RawRows, StoredRows
 from jagline.pipeline._task import BATCH_ENTRIES, Encoded, Task, as_arrays
 from jagline.remote._copies import with_local_paths
 from jagline.remote._objects import naming
 from jagline.runs._run import Run, require_finished
 from jagline.util._errors import JaglineError, require_count
+from jagline.util._files import checksum
 from jagline.util._machine import return_free_memory
 from jagline.util._messages import one_command, quietly, say
 
@@ -177,12 +179,18 @@ class Scorer:
             raise JaglineError("there are no rows to evaluate; for the run's own test split, call evaluate() with none")
         with quiet_in_memory(encoded.store):
             scores = evaluation(self, encoded)
-            if self._team.rank == 0 and (share := self.task.learnt_share(encoded)) > MOST_LEARNT:
+            if self._team.rank == 0 and (share := self._learnt_share(encoded)) > MOST_LEARNT:
                 say(
                     f"warning: the model has learnt from {share:.0%} of the rows that it is scored on, so these scores "
                     "are too good; score rows that it has not trained on"
                 )
             return scores
+
+    def _learnt_share(self, encoded: Encoded) -> float:
+        share = self.task.learnt_share(encoded)
+        if not share and (self.run.path / SKETCHES).exists():
+            return sketched_share(self.run.path, self.task._keys_of(encoded))
+        return share
 
     def _on_team(self, work: Callable[[Scorer, Any], T], data: Any) -> T:
         """Call `work` with a scorer and `data`: here, or in each of the workers that share the files."""
@@ -224,6 +232,11 @@ class Scorer:
     @cached_property
     def _weights(self) -> Path:
         return self.run._checked_weights(self._scoring.checkpoint)
+
+    @property
+    def _version(self) -> str | None:
+        """Equal for a run and its exports."""
+        return self._export.description.get("model_version") if self._export else checksum(self._weights)
 
     def stream(self, encoded: Encoded, model: nn.Module | None = None) -> Iterator[tuple[pa.RecordBatch, Any]]:
         """Each batch's stored rows, with what the model, or a module around it, gives for them on the CPU."""

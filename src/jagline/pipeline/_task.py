@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import xxhash
 
 import jagline as jl
+from jagline.features._learnt import RowKeys, load_keys, own_keys
 from jagline.interactions._lists import Lists, is_list
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._candidates import Candidates, joined_rows
@@ -106,6 +107,14 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
         learnt = set(self.run.settings.get(TRAINING_FILES, ())) if self.run else set()
         given = file_digests(encoded._paths) if learnt and encoded._paths else []
         return sum(digest in learnt for digest in given) / max(1, len(given))
+
+    def _learnt_keys(self) -> list[RowKeys]:
+        """Samples of the rows that the run's chain has learnt. An export holds only a sketch of them."""
+        return load_keys(self.run.path) if self.run else []
+
+    def _keys_of(self, encoded: Encoded) -> RowKeys:
+        """The same for labelled rows, if the task has `_learnt_keys`."""
+        return own_keys(encoded.store)
 
     def _fingerprint(self, store: jl.Store | MemoryStore) -> str | None:
         """Equal for the same labelled rows, whatever the vocabulary. None if no column can tell."""
