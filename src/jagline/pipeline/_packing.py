@@ -101,7 +101,7 @@ def _roles_with_training_files(data: Data) -> list[str]:
 
     def files(paths: Sequence[str]) -> set[str]:
         with suppress(JaglineError), quietly():  # whoever reads them says what is wrong
-            found = (file for path in paths for file in ([locate(path)] if is_store(path) else expand(path)))
+            found: list[Any] = [file for path in paths for file in ([locate(path)] if is_store(path) else expand(path))]
             return {os.path.realpath(file) if isinstance(file, Path) else getattr(file, "url", file) for file in found}
         return set()
 

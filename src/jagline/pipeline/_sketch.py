@@ -9,6 +9,7 @@ import base64
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from jagline.util._files import read_versioned, write_json
 
 SKETCHES, _VERSION = "learnt-rows.json", 1  # among an export's files of the run
 _ROWS_IN_A_CELL, _FEWEST_ROWS, _MOST_EVENTS = 4, 64, 1 << 17
-_DEVIATIONS = 4.5  # by which the agreement must exceed chance
+_FALSE_ALARMS = 0.0005  # how often new rows may look learnt by chance
 _USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1  # the share of rows that may repeat in ordinary logs
 
 
@@ -51,16 +52,17 @@ def save_sketches(folder: Path, samples: Sequence[RowKeys]) -> None:
 def sketched_share(folder: Path, rows: RowKeys) -> float:
     """The share of these rows that the export has learnt, as far as its sketches show it beyond doubt."""
     sketches = read_versioned(folder / SKETCHES, "learnt-rows", _VERSION)["sketches"]
-    return min(1.0, sum(_share_in(each, rows.up_to(np.uint64(each["bound"]))) for each in sketches))
+    deviations = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(sketches))
+    return min(1.0, sum(_share_in(each, rows.up_to(np.uint64(each["bound"])), deviations) for each in sketches))
 
 
-def _share_in(sketch: Mapping[str, Any], rows: RowKeys) -> float:
+def _share_in(sketch: Mapping[str, Any], rows: RowKeys, deviations: float) -> float:
     cells, chance = np.frombuffer(base64.b64decode(sketch["cells"]), np.int8), sketch["chance"]
     if not len(rows.keys):
         return 0.0
     found, deviation = _agreement(cells, _hashes(rows.keys, rows.times if sketch["timed"] else rows.labels))
     deviation = math.sqrt(deviation**2 + chance * (1 - chance) * (1 / len(rows.keys) + 2 / sketch["rows"]))
-    if found - chance <= _DEVIATIONS * deviation or (not sketch["timed"] and _come_back(cells, rows, chance)):
+    if found - chance <= deviations * deviation or (not sketch["timed"] and _come_back(cells, rows, chance)):
         return 0.0
     share = (found - chance) / max(1 - chance, deviation)
     return share if share > (_USUAL_REPEATS if sketch["timed"] else _USUAL_WITHOUT_TIMES) else 0.0
