@@ -33,10 +33,10 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._histories import HistoryRows, fetch, prefixes
 from jagline.interactions._lists import Lists, positions_in
+from jagline.interactions._split import untouched
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data, Setup
 from jagline.recipes.din import recipe
-from jagline.recipes.din._batches import untouched
 
 EXAMPLES_PER_STEP, LONGEST, DIM, HIDDEN = 1024, 50, 32, (80, 40)
 

@@ -10,10 +10,10 @@ import jagline as jl
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import HistoryRows
 from jagline.interactions._lists import Lists
+from jagline.interactions._split import untouched
 from jagline.pipeline._packing import prepare
 from jagline.recipes import Data
 from jagline.recipes.din import recipe
-from jagline.recipes.din._batches import untouched
 from jagline.recipes.din._model import occurrences
 from jagline.recipes.din._options import Options
 

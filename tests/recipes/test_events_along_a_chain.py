@@ -72,10 +72,26 @@ def test_held_out_events_train_next_and_only_new_ones_are_scored(monday, overlap
     assert targets(jl.Store(*setup.scored_before)) == "abcddx>y"
 
 
-def test_validating_on_what_the_chain_has_learnt_gives_a_warning(monday, tmp_path, capsys):
-    for number, (events, is_learnt) in enumerate((("ann a1 b2", True), ("ann a1 b9", False))):
-        prepared(monday, tmp_path, log("bob x5 y6"), valid=[write(tmp_path, log(events), f"valid-{number}.csv")])
-        assert ("learnt 100% of the rows of --valid" in capsys.readouterr().err) == is_learnt
+def test_validating_on_what_the_chain_has_learnt_or_learns_now_is_refused(monday, tmp_path):
+    recipe, day = monday.settings["recipe"], log("bob x5 y6")
+    for events, share in (("ann a1 b2", 1), ("ann c3 d4", 1), ("ann a1 b9", None)):
+        setup = prepared(monday, tmp_path, day, valid=[write(tmp_path, log(events), "valid.csv")])
+        assert setup.changes.get("learnt_validation") == share
+    with pytest.raises(jl.JaglineError, match=r"learnt 100% of the rows of --valid.*--accept repeated"):
+        trained(tmp_path, recipe, "tuesday", day, monday, valid=write(tmp_path, log("ann a1 b2"), "valid.csv"))
+
+
+@pytest.mark.parametrize("recipe", map(find_recipe, SMALL), ids=SMALL)
+def test_without_times_a_learnt_validation_file_is_told_from_habits(recipe, tmp_path):
+    def prepare_with(train, valid):
+        paths = [write(tmp_path, train, "train.txt")], [write(tmp_path, valid, "valid.txt")]
+        return prepare(recipe, Data(train=paths[0], valid=paths[1]), recipe.Options(format="sequences"))
+
+    with pytest.raises(jl.JaglineError, match="100% of the rows of --valid would be trained on"):
+        prepare_with(["ann a b c d", "bob e f g h"], ["ann a b c", "bob f g"])
+    habits = ["ann" + " a b" * 9, "bob" + " c d" * 9]
+    assert prepare_with(habits, [line + line[-4:] for line in habits]).valid
+    assert prepare_with(habits, ["ann a b", "bob d d"]).valid
 
 
 def test_a_late_event_goes_where_it_belongs_and_single_events_validate_or_test(monday, tmp_path):

@@ -12,6 +12,8 @@ import pytest
 from shop_logs import KINDS, START, WEEK, WEEKS, kind_of, launched, region_of, shop, staples
 
 import jagline as jl
+from jagline.features import Features
+from jagline.interactions._attributes import Attributes
 from jagline.interactions._windows import users_of
 
 EVENTS, USERS, ITEMS = shop()
@@ -29,10 +31,12 @@ def train(folder, out, events, **options):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """`run` has all the events, and `earlier` lacks the last week."""
+    """`run` has all the events, and `earlier` lacks the last week. Each table has a column that sums up the log."""
     folder = tmp_path_factory.mktemp("recommend")
-    USERS.to_csv(folder / "users.csv", index=False)
-    ITEMS.to_csv(folder / "items.csv", index=False)
+    USERS.assign(seen=USERS.user.map(EVENTS.groupby("user").time.max())).to_csv(folder / "users.csv", index=False)
+    ITEMS.assign(n=ITEMS.item.map(EVENTS.drop_duplicates().item.value_counts())).to_csv(
+        folder / "items.csv", index=False
+    )
     LAST.to_csv(folder / "last.csv", index=False)
     train(folder, "run", EVENTS)
     train(folder, "earlier", PAST, test=folder / "last.csv")
@@ -74,14 +78,17 @@ def test_the_last_window_is_scored_as_if_the_log_had_ended_before_it(folder, mod
     assert model.evaluate(EVENTS) == pytest.approx(own) == model.evaluate(LAST)
 
 
-def test_no_input_of_a_window_changes_with_later_events(folder, model):
+def test_no_input_of_a_window_changes_with_later_events(folder, model, tmp_path):
     """The later events get other users, times and items, among them some that are new or sort first."""
     start, rng = START + 3 * WEEK, np.random.default_rng(0)
     later = EVENTS[EVENTS.time > start].sample(frac=0.7, random_state=0)
     later["item"] = rng.choice([*ITEMS.item, "0-first", "zzz"], len(later))
     later["user"] = rng.choice([*USERS.user, "stranger"], len(later))
     changed = pd.concat([later, EVENTS[EVENTS.time <= start]])
-    other = jl.load(train(folder, "changed", changed, steps=1, keep_seen=True))
+    tables = {"users": tmp_path / "users.csv", "items": tmp_path / "items.csv"}
+    USERS.to_csv(tables["users"], index=False)
+    ITEMS.to_csv(tables["items"], index=False)
+    other = jl.load(train(folder, "changed", changed, steps=1, keep_seen=True, **tables))
     tasks, moment = (model._scorer.task, other._scorer.task), start.timestamp()
     users = users_of(tasks[0].events.between(moment, moment + 7 * 86400))
     found = []
@@ -95,6 +102,13 @@ def test_no_input_of_a_window_changes_with_later_events(folder, model):
         )
     assert len(found[0]) > 1000 and len(found[0].columns) > 30
     pd.testing.assert_frame_equal(*found, check_exact=True)
+
+
+def test_the_columns_that_sum_up_the_log_are_left_out(model):
+    task = model._scorer.task
+    assert (task.users.summaries, task.items.summaries) == (("seen",), ("n",))
+    used = {each.name for each in task.users.fields + task.items.fields}
+    assert used == {"region", "age", "kind", "launch", "tags"}
 
 
 def test_serving_encodes_candidates_as_training_does(model):
@@ -187,19 +201,33 @@ def test_a_services_later_dicts_give_what_a_frame_gives(model, row):
     assert model.predict(row) == model.predict(row) == model.predict(pd.DataFrame([row]))
 
 
-def test_an_export_serves_without_torch_and_names_no_user(folder, model, tmp_path):
+def test_an_export_serves_without_torch_and_tells_nothing_of_a_user(folder, model, tmp_path):
     jl.export(folder / "run", served := tmp_path / "served")
-    rows = [{"user": "u3", "history": staples(3)[:2] + launched(7, 0)}, {"history": [], "region": "r2"}]
+    alone = {"user": "u3", "history": staples(3)[:2] + launched(7, 0)}
+    rows = [alone | {"region": "r3", "age": int(USERS.age[3])}, {"history": [], "region": "r2"}]
     program = f"import json, sys, jagline; found = jagline.load(sys.argv[1]).predict({rows!r}).to_pydict()"
     program += "; assert 'torch' not in sys.modules; print(json.dumps(found))"
     found = json.loads(subprocess.check_output([sys.executable, "-c", program, served]))
-    wanted = model.predict(rows).to_pydict()
+    wanted = model.predict([alone, rows[1]]).to_pydict()
     assert found["item"] == wanted["item"] and found["score"] == pytest.approx(wanted["score"], abs=1e-4)
     content = b"".join(file.read_bytes() for file in served.rglob("*") if file.is_file())
     assert b"u399" not in content and b"example.com" not in content and not list(served.rglob("histories"))
+    tables = (Attributes.load(each / "tables" / "users").table for each in (served / "preprocessing", folder / "run"))
+    assert list(map(len, tables)) == [0, len(USERS)]
     with pytest.raises(jl.JaglineError, match="--with-histories"):
-        jl.load(served).predict({"user": "u3"})
-    assert jl.load(served).evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
+        Features.load(served).ids()
+
+    bare, given = jl.load(served), jl.load(served, users=folder / "users.csv")
+    with pytest.raises(jl.JaglineError, match=r"no history.*--with-histories"):
+        bare.predict({"user": "u3"})
+    bare.predict(alone | {"user": ""})  # so that the next dict could take the fast path
+    for request in (alone, [rows[0], alone]):
+        with pytest.raises(jl.JaglineError, match=r"has a user and no age.*pass --users"):
+            bare.predict(request)
+    with pytest.raises(jl.JaglineError, match="pass --users"):
+        bare.evaluate(EVENTS)
+    assert lists(given, alone) == lists(model, alone)
+    assert given.evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
 
 
 def test_a_continued_run_has_the_events_of_both_and_can_be_compared(folder, command):

@@ -119,6 +119,18 @@ def test_an_export_without_histories_recommends_as_its_run_does(folder, recipe):
 
 
 @both
+def test_an_export_without_histories_asks_for_what_a_user_rated_badly(folder, recipe):
+    export, row = jl.load(folder / f"{recipe}.out", top=40), {"user": "u1", "history": ["002"]}
+    export(row | {"user": ""})  # so that the next dict could take the fast path
+    for request in (row, [row | {"exclude": []}, row]):
+        with pytest.raises(jl.JaglineError, match=r"below --min-rating.*--with-histories"):
+            export(request)
+    with pytest.raises(jl.JaglineError, match="below --min-rating"):
+        jl.load(folder / f"{recipe}.out").rank(row, [{"item": DISLIKED}])
+    assert lists(export, [row | {"exclude": [DISLIKED]}]) == lists(jl.load(folder / recipe, top=40), [row])
+
+
+@both
 def test_filters_remove_items_and_change_no_other(folder, recipe):
     rows = [{"user": "u1", "exclude": ["002", 14, "other"]}, {"user": "u55"}, {"history": ["003"], "exclude": ITEMS}]
     allow = ["002", 14, 26.0, "005", DISLIKED, "other"]

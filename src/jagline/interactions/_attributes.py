@@ -4,7 +4,7 @@ A trait is a value that several rows share, such as one genre, or one eighth of 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -39,12 +39,16 @@ _LEAST_SHARED = 0.3  # of a column's ids; below this it holds names, which tell 
 
 @dataclass(frozen=True, eq=False)
 class Attributes:
-    """`table` has a parsed column for each of the `fields`, named by its number. `columns` has all the file's names."""
+    """`table` has a parsed column for each of the `fields`, named by its number.
+
+    `columns` has all the file's names, and `summaries` those that are left out because they sum up the log.
+    """
 
     table: SideTable | None = None
     fields: tuple[Field, ...] = ()
     columns: tuple[str, ...] = ()
     trait_keys: tuple[int, ...] = ()
+    summaries: tuple[str, ...] = ()
 
     @classmethod
     def fit(cls, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
@@ -73,17 +77,39 @@ class Attributes:
         table = SideTable.of(replace(whole, columns={key.name: whole.columns[key.name]} | parsed), key, key.name)
         return replace(self, table=table if role is ITEM else table.without_keys())
 
-    def given_in(self, chunk: Chunk) -> dict[str, pa.Array]:
-        """The attributes that requests bring themselves. A store has no nulls, so the others are NaN, "" or []."""
-        given = {}
-        for each, (number, blank) in zip(self.fields, self.cells(np.full(len(chunk), -1)).items(), strict=True):
-            column = _parsed(each, chunk, name) if (name := chunk.find(each.name)) else blank
+    def given_in(self, chunk: Chunk | None) -> dict[str, pa.Array]:
+        """The attributes that requests bring themselves. A store has no nulls, so the others are NaN, "" or [].
+
+        None stands for one request that brings none.
+        """
+        given = self.cells(np.full(1 if chunk is None else len(chunk), -1))
+        for each, (number, column) in zip(self.fields, given.items(), strict=True):
+            if chunk is not None and (name := chunk.find(each.name)):
+                column = _parsed(each, chunk, name)
             given[number] = column.fill_null([] if is_list(column) else np.nan if isinstance(each, Bucketed) else "")
         return given
 
+    def without_rows(self) -> Self:
+        """For an export that must tell nothing of single users."""
+        return self if self.table is None else replace(self, table=self.table.where(np.zeros(len(self.table), bool)))
+
+    @property
+    def lacks_rows(self) -> bool:
+        """Whether the rows were left out, although the model reads them."""
+        return bool(self.fields) and not self.table
+
+    def without_summaries(self, find: Callable[[str, np.ndarray, np.ndarray], bool]) -> Self:
+        """Without the columns that sum up the log. `find` is given a column's name, its rows' keys and its numbers."""
+        assert self.table is not None
+        cells = list(zip(self.fields, self.table.columns.values(), strict=True))
+        found = {each.name for each, column in cells if find(each.name, self.table.hashes, _as_numbers(column))}
+        kept = [(each, column) for each, column in cells if each.name not in found]
+        table = replace(self.table, columns={str(number): column for number, (_, column) in enumerate(kept)})
+        return replace(self, table=table, fields=tuple(each for each, _ in kept), summaries=tuple(sorted(found)))
+
     def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> None:
         """Say what is used of the table, and how many of the log's users or items, which have these keys, it lacks."""
-        if self.table is None:
+        if not self.table:
             return
         if (lacking := (self.find(keys) < 0).mean()) == 1 and must_match:
             raise JaglineError(f"--{noun} has none of the log's {noun}; {SAME_IDS}")
@@ -91,18 +117,22 @@ class Attributes:
         kinds = [f"{name} ({used.get(name, 'not used')})" for name in self.columns if name != self.table.key]
         found = f"--{noun} has {len(self.table):,} rows, and lacks {lacking:.1%} of the log's {noun}"
         say(f"{'warning: ' * bool(lacking > 0.5)}{found}. Its columns: {', '.join(kinds) or 'none'}")
+        if self.summaries:
+            say(
+                f"not used: {', '.join(self.summaries)} of --{noun}. Such a column sums up the log, and would tell the "
+                "ranker of each window's future. It counts the events itself, as of each window's start"
+            )
 
     def save(self, file: Path) -> None:
         if self.table is not None:
             fields = [asdict(each) | {"kind": each.kind, "examples": ()} for each in self.fields]
             content = {
-                "format": "jagline-attributes",
-                "version": _VERSION,
                 "fields": fields,
                 "columns": self.columns,
                 "traits": self.trait_keys,
+                "summaries": self.summaries,
             }
-            write_json(file.with_suffix(".json"), content)
+            write_json(file.with_suffix(".json"), {"format": "jagline-attributes", "version": _VERSION} | content)
             self.table.save(file.with_suffix(".arrow"))
 
     @classmethod
@@ -111,24 +141,20 @@ class Attributes:
             return cls()
         content = read_versioned(file.with_suffix(".json"), "attributes", _VERSION)
         fields = tuple(from_json(KINDS[each["kind"]], each) for each in content["fields"])
-        return cls(
-            SideTable.load(file.with_suffix(".arrow")), fields, tuple(content["columns"]), tuple(content["traits"])
-        )
+        lists = (tuple(content.get(name, ())) for name in ("columns", "traits", "summaries"))
+        return cls(SideTable.load(file.with_suffix(".arrow")), fields, *lists)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The row for each key of a user or an item, or -1."""
-        return np.full(len(keys), -1) if self.table is None else self._rows.find(keys)
+        return self._rows.find(keys) if self.table else np.full(len(keys), -1)
 
     def cells(self, rows: np.ndarray, requests: pa.RecordBatch | None = None) -> dict[str, pa.Array]:
         """The cells of these rows, which are null for -1. A cell that a request gives wins over the table's."""
         cells = {} if self.table is None else self.table.take(rows)
         for name in cells.keys() & (requests.schema.names if requests else ()):
             given = requests[name].cast(cells[name].type)  # type: ignore[index]
-            is_blank = (
-                pc.is_nan(given)
-                if pa.types.is_floating(given.type)
-                else pc.equal((pc.list_value_length if is_list(given) else pc.binary_length)(given), 0)
-            )
+            length_of = pc.list_value_length if is_list(given) else pc.binary_length
+            is_blank = pc.is_nan(given) if pa.types.is_floating(given.type) else pc.equal(length_of(given), 0)
             cells[name] = pc.if_else(is_blank, cells[name], given)
         return cells
 
@@ -212,6 +238,15 @@ def _useful_fields(whole: Chunk, name: str) -> list[Field]:
             each = replace(each, edges=tuple(np.unique(numbers).tolist()))
         useful.append(each)
     return useful
+
+
+def _as_numbers(column: pa.Array) -> np.ndarray:
+    """A parsed column's numbers, also if it is read as ids, with NaN for other cells."""
+    if is_list(column):
+        return np.full(len(column), np.nan)
+    if pa.types.is_string(column.type):
+        column = pc.if_else(pc.match_substring_regex(column, "^[0-9]{1,15}$"), column, None)
+    return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
 def _parsed(field: Field, chunk: Chunk, name: str) -> pa.Array:

@@ -32,7 +32,7 @@ from jagline.interactions._histories import (
     rows_of_log,
 )
 from jagline.interactions._lists import Lists, occurrences_before
-from jagline.interactions._overlap import Overlaps, are_inside, users_by_start
+from jagline.interactions._overlap import Overlaps, are_inside, is_beyond_chance, users_by_start
 from jagline.interactions._split import EARLIER, LEARNT, NEW, TRAIN, VALID, WAITING, Split, stages_of
 from jagline.store._store import copy_store
 from jagline.util._messages import say
@@ -49,10 +49,9 @@ def fingerprint_of(rows: HistoryRows) -> str:
 class LogChain:
     """The histories of a run on a log, and which of their events it has learnt."""
 
-    def __init__(self, run: jl.Run, histories: Histories) -> None:
-        self.histories, self.metadata, self.rows = histories, histories.store.metadata, None
-        self.split, self.fingerprint = Split.of_run(run, histories), histories.fingerprint
-        self.has_ratings = run.settings["options"].get("min_rating") is not None
+    def __init__(self, histories: Histories, split: Split, *, has_ratings: bool = False) -> None:
+        self.histories, self.split, self.has_ratings, self.rows = histories, split, has_ratings, None
+        self.metadata, self.fingerprint = histories.store.metadata, histories.fingerprint
 
     def holds(self, day: HistoryRows) -> bool:
         """Whether none of the day's events is new."""
@@ -79,11 +78,16 @@ class LogChain:
         copy_store(self.histories.store.path, out / HISTORIES)
 
     def learnt_share(self, rows: HistoryRows) -> float:
-        """Of the positive rows. An event is told by its user, item and time, or else by the items before it."""
-        learnt = np.concatenate([self._has_learnt(rows, batch) for batch in in_parts(rows.store, rows=256)])
-        return float(learnt.mean()) if len(learnt) else 0.0
+        """Of the positive rows. A share that chance explains, since people take items again, counts as none."""
+        counts = sum((self._count_learnt(rows, batch) for batch in in_parts(rows.store, rows=256)), np.zeros(3))
+        share, chance = counts[:2] / max(1, counts[2])
+        return float(share) if is_beyond_chance(share, chance) else 0.0
 
-    def _has_learnt(self, rows: HistoryRows, batch: pa.RecordBatch) -> np.ndarray:
+    def _count_learnt(self, rows: HistoryRows, batch: pa.RecordBatch) -> np.ndarray:
+        """How many positive rows are learnt, how many may seem so by chance, and how many there are.
+
+        An event is told by its user, item and time, or else by the items before it.
+        """
         batch = batch if rows.from_log else batch.filter(batch["label"].to_numpy() > 0)
         given, positions = rows.histories.take(batch["history"].to_numpy()), batch["position"].to_numpy()
         users = (given["user"] if "user" in given.column_names else batch["group"]).to_numpy().view(np.uint64)
@@ -96,9 +100,12 @@ class LogChain:
         if "times" in given.column_names and "times" in held.column_names:
             times = rows.histories.seconds(given)[places], self.histories.seconds(held)[is_learnt]
             same = (known.values == targets[known.row_ids]) & (times[1] == times[0][known.row_ids])
-            return known.filter(same).lengths > 0
+            return np.array([np.count_nonzero(known.filter(same).lengths), 0, len(batch)])
         before = Lists(keys[items.values], items.lengths).take(numbers, positions.astype(np.int64))
-        return are_inside(known, before.latest(_TELLING_ITEMS).followed_by(Lists(targets, np.ones_like(numbers))))
+        ending = before.latest(_TELLING_ITEMS).followed_by(Lists(targets, np.ones_like(numbers)))
+        is_found = are_inside(known, ending) & ~are_inside(before, known)  # what follows all that is learnt is new
+        repeats = known.filter(occurrences_before(_hash_of(known.values, known.row_ids)) > 0).lengths
+        return np.array([is_found.sum(), (repeats / known.lengths.clip(min=1)).sum(), len(batch)])
 
 
 def _write_rows_of(histories: jl.Store, day: HistoryRows, out: Path) -> None:
@@ -237,11 +244,9 @@ def _renumbered(histories: pa.RecordBatch, numbers: np.ndarray) -> pa.RecordBatc
 class LabelledChain:
     """The labelled rows of a run, and a hash of each row of the runs before it."""
 
-    def __init__(self, run: jl.Run) -> None:
-        self.rows = rows = HistoryRows.of(jl.Store(run.path / ROWS))
-        self.histories, self.metadata = rows.histories, rows.store.metadata
-        self.split = Split.of_run(run, rows.histories)
-        self._earlier = open_store(path) if (path := run.path / ROWS / _EARLIER_ROWS).is_dir() else None
+    def __init__(self, rows: HistoryRows, split: Split) -> None:
+        self.rows, self.split, self.histories, self.metadata = rows, split, rows.histories, rows.store.metadata
+        self._earlier = open_store(path) if (path := rows.store.path / _EARLIER_ROWS).is_dir() else None
         self.fingerprint = f"{fingerprint_of(rows)}-{self._earlier and self._earlier.fingerprint}"
 
     def holds(self, day: HistoryRows) -> bool:

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 from jagline import JaglineError
 from jagline.features._spelling import as_lists
@@ -44,6 +45,12 @@ class Events:
         if not len(items.values):
             raise JaglineError(f"{name} has no events that count; check its labels, or --min-rating")
         return whole.where(items.values < histories.catalog.drawn)
+
+    @property
+    def digest(self) -> str:
+        """Equal for the same events, whatever the catalog."""
+        arrays = self.users, self.items.lengths, self.catalog.keys[self.items.values], self.times
+        return xxhash.xxh3_128_hexdigest("".join(xxhash.xxh3_128_hexdigest(each.tobytes()) for each in arrays))
 
     def where(self, mask: np.ndarray) -> Self:
         """Users who are left with no event are left out."""

@@ -9,13 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jagline as jl
-from jagline.formats import Chunk
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
 from jagline.interactions._exclusions import Exclusions
-from jagline.interactions._histories import HISTORIES, HistoryRows, in_parts
+from jagline.interactions._histories import HISTORIES, Histories, HistoryRows, in_parts
 from jagline.interactions._layouts import LogChunk
 from jagline.interactions._lists import Lists, lengths_of, positions_in
 from jagline.interactions._reading import CellReader, Reading
@@ -31,12 +30,11 @@ class ExampleReader:
         self._collector, self._cells, self._reading = collector, cells, reading
         self.unknown_users, self.exclusions = 0, Exclusions(reading, cells)
 
-    def from_chunk(self, columns: LogChunk, lacks_history: np.ndarray | None = None) -> Iterator[pa.RecordBatch]:
-        """`lacks_history` marks rows that have no history although the chunk has such a column, as dicts can."""
+    def from_chunk(self, columns: LogChunk) -> Iterator[pa.RecordBatch]:
         chunk, known = columns.chunk, self._reading.users
         history, user = columns.find(HISTORY), columns.find(USER)
-        if user and known is None and self._reading.training_items is not None:
-            require_histories(chunk, user, np.ones(len(chunk), bool) if history is None else lacks_history)
+        if self._reading.lacks_users:
+            columns.require_history()
         if history is None and (user is None or known is None):
             chunk.require("history", remedy="Only a run that was trained on a log or on sequences knows its users")
         fields, add_categories = self._fields(columns), self._collector.add_categories
@@ -56,14 +54,13 @@ class ExampleReader:
         keys = None if users is None else hash_text(users)[good]
         if histories is None:
             lists = Lists(np.empty(0, np.uint64), np.zeros(good.sum(), np.int64))
-            lacks_history = np.ones(len(chunk), bool)
         else:
             histories = histories.filter(good)
             lists = Lists(self._collector.add_items(histories.flatten()), lengths_of(histories))
-        if lacks_history is None or keys is None or known is None:
+        if keys is None or known is None or not (lacking := columns.lacks(history)[good]).any():
             yield _batch(fields, lists, keys)
         else:
-            yield from self._with_known_histories(fields, lists, keys, lacks_history[good])
+            yield from self._with_known_histories(known, fields, lists, keys, lacking)
 
     def from_store(self, rows: HistoryRows) -> Iterator[pa.RecordBatch]:
         self._collector.add_all(rows.histories.catalog)
@@ -88,11 +85,9 @@ class ExampleReader:
         return fields
 
     def _with_known_histories(
-        self, fields: dict[str, Any], given: Lists, keys: np.ndarray, lacking: np.ndarray
+        self, known: Histories, fields: dict[str, Any], given: Lists, keys: np.ndarray, lacking: np.ndarray
     ) -> Iterator[pa.RecordBatch]:
         """Each `lacking` row gets the history that the run has for its user, or an empty one."""
-        known = self._reading.users
-        assert known is not None
         numbers = known.find_users(keys, fields["user"] if self._cells.spellings.has_older_ids else None)
         self.unknown_users += int((lacking & (numbers < 0)).sum())
         for start in range(0, len(keys), _ROWS_LOOKED_UP):
@@ -112,17 +107,6 @@ def stored_rows(rows: HistoryRows) -> Iterator[pa.RecordBatch]:
         lists = lists.take(np.arange(len(batch)), batch["position"].to_numpy().astype(np.int64))
         fields = {"label": batch["label"], "item": keys[batch["item"].to_numpy()]}
         yield _batch(fields, Lists(keys[lists.values], lists.lengths), batch["group"].to_numpy())
-
-
-def require_histories(chunk: Chunk, user: str, lacking: np.ndarray | None) -> None:
-    """Refuse a user without a history, where an export holds none. The run would score the row, so it is no bad row."""
-    if lacking is not None and len(
-        rows := np.flatnonzero(lacking & (pc.binary_length(chunk.text(user)).to_numpy() > 0))
-    ):
-        raise jl.JaglineError(
-            f"{chunk.where(rows[0])} has a user and no history, and this export holds no histories. Give each row its "
-            "history, or export the run again with --with-histories (in Python, with_histories=True)"
-        )
 
 
 def copied_columns(rows: HistoryRows) -> list[str]:
@@ -214,18 +198,16 @@ def write_histories(
             lists = Lists.from_arrow(batch["items"].take(rows))
             yield pa.record_batch({"items": Lists(catalog.find(lists.values), lists.lengths).to_arrow()})
 
-    def rows() -> Iterator[pa.RecordBatch]:
-        for batch in spool.batches():
-            columns = {name: batch[name] for name in batch.column_names if name not in ("items", "key")}
-            if "item" in columns:
-                columns["item"] = catalog.find(columns["item"].to_numpy())
-            history = numbers[longest[index.find(batch["key"].to_numpy())]]
-            yield pa.record_batch(
-                {"history": history, "position": lengths_of(batch["items"]).astype(np.int32)} | columns
-            )
-
     jl.write(scratch / HISTORIES, histories(), metadata=stamp())
-    return rows()
+    return (as_rows(each, numbers[longest[index.find(each["key"].to_numpy())]], catalog) for each in spool.batches())
+
+
+def as_rows(batch: pa.RecordBatch, histories: np.ndarray, catalog: Catalog) -> pa.RecordBatch:
+    """The rows to store for a batch from `ExampleReader`, given the numbers of the histories that they refer to."""
+    columns = {name: batch[name] for name in batch.column_names if name not in ("items", "key")}
+    if "item" in columns:
+        columns["item"] = catalog.find(columns["item"].to_numpy())
+    return pa.record_batch({"history": histories, "position": lengths_of(batch["items"]).astype(np.int32)} | columns)
 
 
 def _longest_extensions(spool: jl.Store, index: KeyIndex, count: int) -> np.ndarray:

@@ -20,6 +20,7 @@ class Exclusions:
         self._cells, self._known = cells, reading.users
         self._min_rating = reading.inputs.min_rating if reading.purpose == "rank" else None
         self.has_ratings = self._min_rating is not None
+        self.lacks_ratings = self.has_ratings and reading.lacks_users  # so a user's rows must bring their own
         self._rated: list[np.ndarray] = []  # [2, ratings]: the keys of the user and the item of the input's bad ratings
 
     def read(self, columns: LogChunk) -> pa.Array:
@@ -30,6 +31,9 @@ class Exclusions:
             users, items = spellings.users.ids(chunk, user), spellings.items.ids(chunk, item)
             is_bad = (chunk.numbers(rating) < self._min_rating) & (pc.binary_length(users).to_numpy() > 0)
             self._rated.append(np.stack([hash_text(users), hash_text(items)])[:, is_bad & chunk.usable])
+        elif self.lacks_ratings:
+            problem = "does not know what they rated below --min-rating. List those items, or none, in exclude"
+            columns.require_beside_user(EXCLUDE.find(chunk), "exclude", problem)
         if name := EXCLUDE.find(chunk):
             return keys_of(self._cells.histories(chunk, name))
         return Lists(np.empty(0, np.int64), np.zeros(len(chunk), np.int64)).to_arrow()

@@ -115,6 +115,7 @@ class LogChunk:
     chunk: Chunk
     inputs: LogOptions
     kind: Kind = "log"
+    rows: MemoryRows | None = None  # all the rows, if they were given in memory
     _found: dict[Role, str | None] = field(default_factory=dict, init=False)
 
     def find(self, role: Role) -> str | None:
@@ -128,6 +129,31 @@ class LogChunk:
             return name
         name = role.require(self.chunk, trained=chosen_name(role, self.inputs), remedy=remedy)
         raise JaglineError(f"{self.chunk.file}: the options give {name!r} another use; name one with {role.option}")
+
+    def lacks(self, name: str | None) -> np.ndarray:
+        """True for each row that has no cell in this column, not even an empty one. Only dicts can differ in that."""
+        if name is None or self.rows is None or self.rows.is_frame:
+            return np.full(len(self.chunk), name is None)
+        keys = [key for key in self.rows.names if column_key(str(key)) == column_key(name)]
+        absent = [[cell is ... for cell in self.rows.cells(key, absent=...)] for key in keys]
+        return np.all(absent, axis=0)[self.chunk.lines - 1] if keys else np.zeros(len(self.chunk), bool)
+
+    def require_beside_user(self, name: str | None, what: str, problem: str) -> None:
+        """For an export that lacks data of its run: refuse a row that names a user and has no cell in this column.
+
+        The run would score such a row, so it is no bad row, and is never skipped.
+        """
+        if (user := self.find(USER)) is None:
+            return
+        is_named = pc.binary_length(self.chunk.text(user)).to_numpy() > 0
+        if len(rows := np.flatnonzero(is_named & self.lacks(name))):
+            raise JaglineError(
+                f"{self.chunk.where(rows[0])} has a user and no {what}, and this export {problem}, or export the run "
+                "again with --with-histories (in Python, with_histories=True)"
+            )
+
+    def require_history(self) -> None:
+        self.require_beside_user(self.find(HISTORY), "history", "holds no histories. Give each row its history")
 
     def require_chosen(self) -> None:
         """In training, a column that the user named must be there: a usual name is no stand-in for a misspelt one."""
@@ -159,9 +185,8 @@ class LogChunk:
         return lists[0] if len(lists) == 1 else None
 
     def _usual(self, role: Role) -> str | None:
-        taken = [
-            name for other, name in self._chosen.items() if other is not CATEGORY
-        ]  # which may be a column of --items
+        # The chosen column of categories may be one of --items, so its name is not taken here.
+        taken = [name for other, name in self._chosen.items() if other is not CATEGORY]
         names = () if chosen_name(role, self.inputs) == NO_COLUMN else role.names
         return next((name for name in map(self.chunk.find, names) if name and name not in taken), None)
 

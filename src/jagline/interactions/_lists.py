@@ -25,6 +25,10 @@ class Lists:
     def from_ragged(cls, ragged: Any) -> Self:
         return cls(ragged.values.numpy(), ragged.lengths.numpy())
 
+    @classmethod
+    def empty(cls, rows: int, dtype: type = np.int64) -> Self:
+        return cls(np.empty(0, dtype), np.zeros(rows, np.int64))
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -35,6 +39,22 @@ class Lists:
     @property
     def row_ids(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """How many values of its row come before each value."""
+        return positions_in(self.lengths)
+
+    @property
+    def ages(self) -> np.ndarray:
+        """How many values of its row come after each value."""
+        return np.repeat(self.lengths - 1, self.lengths) - self.positions
+
+    def at(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return self.values[self.starts[rows] + positions]
+
+    def with_values(self, values: np.ndarray) -> "Lists":
+        return Lists(values, self.lengths)
 
     def take(self, rows: Any, lengths: np.ndarray | None = None) -> "Lists":
         """Gather these rows, whole or cut to their first `lengths` values."""
@@ -91,6 +111,12 @@ def is_list(column: pa.Array) -> bool:
 
 def lengths_of(column: pa.Array) -> np.ndarray:
     return pc.list_value_length(column).to_numpy().astype(np.int64)
+
+
+def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The place of each `wanted` value in an ascending array, which is not empty, or -1."""
+    places = np.searchsorted(ordered, wanted).clip(max=len(ordered) - 1)
+    return np.where(ordered[places] == wanted, places, -1)
 
 
 def occurrences_before(keys: np.ndarray) -> np.ndarray:

@@ -49,13 +49,17 @@ class Overlaps:
         for file in np.unique(files):
             total, returning, cut, overlapping, by_chance, inside, telling, long, long_by_chance = self._sums[file]
             chance = max(by_chance / max(cut, 1), _REPEATS_OF_THE_LAST * self._repeats / max(self._events, 1))
-            if overlapping > returning * min(2 * chance, (1 + chance) / 2) or overlapping == returning:
+            if overlapping == returning or is_beyond_chance(overlapping / returning, chance):
                 counts = np.where(files == file, overlap, counts)
             elif long > 2 * long_by_chance:  # a file that starts a little early overlaps for a few users only
                 counts = np.where((files == file) & (overlap >= _LONG), overlap, counts)
             if inside >= _INSIDE_IN_OLD_FILE * total and telling >= _TELLING_IN_OLD_FILE * total:  # an older day's file
                 counts = np.where((files == file) & is_inside, segments.lengths, counts)
         return positions_in(segments.lengths) < np.repeat(counts, segments.lengths)
+
+
+def is_beyond_chance(share: float, chance: float) -> bool:
+    return share > min(2 * chance, (1 + chance) / 2)
 
 
 def are_inside(histories: Lists, segments: Lists) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Raw files or stores to one store of rows, with its histories and items in folders beside it; or rows in memory."""
 
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -14,14 +13,15 @@ import pyarrow.compute as pc
 
 import jagline as jl
 from jagline.features._spelling import as_lists
-from jagline.formats import BadRows, Chunk, MemoryRows, input_files
+from jagline.formats import BadRows, Chunk, input_files
 from jagline.formats._chunk import column_key
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.formats._keys import hash_text
-from jagline.formats._roles import CATEGORY, EXCLUDE, HISTORY, ITEM, USER
+from jagline.formats._raw_input import Source
+from jagline.formats._roles import EXCLUDE, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
-from jagline.interactions._examples import ExampleReader, write_histories
+from jagline.interactions._examples import ExampleReader, as_rows, write_histories
 from jagline.interactions._exclusions import Exclusions, keys_of
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows, RowsInMemory, rows_of_log
 from jagline.interactions._layouts import Kind, LogChunk, names_for
@@ -34,8 +34,6 @@ from jagline.util._files import scratch_folder
 from jagline.util._messages import quietly, say
 
 APPLIED_IN_PACKING = ("min_rating", "ties", "padding", "user_rows")  # these cannot be applied to a store afterwards
-_ABSENT = object()
-PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 SAME_IDS = "check that both spell their ids alike, with the same leading zeros"
 
 
@@ -187,43 +185,56 @@ def _check_counts(config: Chunk, catalog: Catalog) -> None:
 
 def rows_in_memory(reading: Reading, listed: Catalog | None) -> RowsInMemory:
     """Encode rows in memory, at a cost that does not grow with the run's catalog. `listed` has the `--items`."""
-    given, inputs = reading.source.rows, reading.inputs
+    given, collector = reading.source.rows, Collector()
     assert given is not None
     if reading.purpose != "rank" and len(given.names) > 1:  # a history alone lacks its item, which is said later
         given.refuse_columns()
-    reading = with_lists_joined(reading)
     kind, chunks = (reader := ChunkReader(reading)).chunks()
     if kind is not None and reading.is_log(kind):
-        return _log(reading, reader.cells, chunks, listed)
-    return _examples(reading, reader.cells, chunks, listed, rows_without_history(given, inputs))
+        return _log_in_memory(reading, reader.cells, chunks, listed)
+    examples = ExampleReader(collector, reader.cells, reading)
+    if not (batches := [batch for columns in chunks for batch in examples.from_chunk(columns)]):
+        raise no_usable_row(reading.source)
+    batch, catalog = pa.concat_batches(batches), _catalog(collector, [reading.training_items, listed])
+    rows = examples.exclusions.add_bad_ratings(as_rows(batch, np.arange(len(batch)), catalog))
+    histories = _histories(Lists.from_arrow(batch["items"]), catalog)
+    return RowsInMemory(rows, histories, unknown_users=examples.unknown_users, id_columns=reader.cells.id_columns)
 
 
-def with_lists_joined(reading: Reading) -> Reading:
-    """Rows in memory may give a list in one row and text in the next, so their lists become text."""
-    if (given := reading.source.rows) is None:
-        return reading
-    mark = min((reading.spellings or Spellings()).separators, default=" ")  # a control character, if one is allowed
-    separators = dict.fromkeys(names_for(reading.inputs, HISTORY, EXCLUDE), mark)
-    separators |= dict.fromkeys(names_for(reading.inputs, CATEGORY), "|")
-    return replace(reading, source=replace(reading.source, rows=given.joined(separators)))
+def _log_in_memory(
+    reading: Reading, cells: CellReader, chunks: Iterator[LogChunk], listed: Catalog | None
+) -> RowsInMemory:
+    reader = EventReader(collector := Collector(), cells)
+    if not len(events := np.concatenate(list(map(reader.from_chunk, chunks)))):
+        raise no_usable_row(reading.source)
+    if reading.like is not None:
+        collector.add_items(reading.like.known_ids)
+    catalog, timed = _catalog(collector, [listed]), reader.times_each_event
+    maker = HistoryMaker(catalog, reading.inputs, timed=timed, kept_as=cells.time_format if timed else None)
+    histories = Histories(MemoryStore([maker.histories(events)]), catalog)
+    maker.refuse_overlap(reading.source.name)
+    return RowsInMemory(rows_of_log(histories.store), histories, id_columns=cells.id_columns)
+
+
+def no_usable_row(source: Source) -> jl.JaglineError:
+    causes = source.bad_rows.examples or ["none has an item" if source.labelled else "it is empty"]
+    return jl.JaglineError(f"no row of {source.name} is usable; {causes[0]}")
 
 
 def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any]) -> Callable[..., RowsInMemory | None]:
     """A quick `rows_in_memory` for a service's dicts: a history, any candidate, and perhaps a user and `exclude`.
 
-    It takes only ids that are plain words and already spelt as the catalog spells them, and otherwise gives None.
+    It gives None for dicts whose ids are not plain.
     """
-    roles = {"history": HISTORY, "user": USER} | (
-        {"item": ITEM} if reading.purpose == "score" else {"exclude": EXCLUDE}
-    )
+    roles = {"history": HISTORY, "user": USER}
+    roles |= {"item": ITEM} if reading.purpose == "score" else {"exclude": EXCLUDE}
     names = {name: set(map(column_key, names_for(reading.inputs, role))) for name, role in roles.items()}
     pairs = [(name, key) for name in roles for key in keys if column_key(str(key)) in names[name]]
     key_of, cells = dict(pairs), CellReader(reading)
-    lacking = roles.keys() - key_of.keys() - {"user", "exclude"}
-    if not len(pairs) == len(key_of) == len(keys) == len({*key_of.values()}) or lacking:
+    exclusions, gap = Exclusions(reading, cells), " " if " " in cells.spellings.separators else "\n"
+    optional = {"user"} if "user" in key_of and exclusions.lacks_ratings else {"user", "exclude"}
+    if not len(pairs) == len(key_of) == len(keys) == len({*key_of.values()}) or roles.keys() - key_of.keys() - optional:
         return lambda rows: None
-    spelling, paddings = cells.spellings.items, {cells._padding_id, "0"}  # the usual way warns of zeros as padding
-    gap, exclusions = " " if " " in cells.spellings.separators else "\n", Exclusions(reading, cells)
 
     def encode(rows: list[dict[Any, Any]]) -> RowsInMemory | None:
         columns: dict[str, list[Any]] = {name: [row.get(key) for row in rows] for name, key in key_of.items()}
@@ -233,31 +244,24 @@ def dict_encoder(reading: Reading, listed: Catalog | None, keys: frozenset[Any])
         ]
         if any(type(items) is not list or len(items) > MAX_ROW_ENTRIES for items in lists):
             return None
-        items, users = columns.get("item", []), columns.get("user", [])
-        given = [*users, *items, *chain.from_iterable(lists)]
-        if not {str, int}.issuperset(map(type, given)) or not all(
-            map(PLAIN_ID.fullmatch, given := list(map(str, given)))
-        ):
-            return None
-        ids = pa.array(given[len(users) :], pa.string())
+        users, candidates = columns.get("user", []), columns.get("item", [])
         lengths, excluded = np.split(np.array(list(map(len, lists))), [len(rows)])
-        read = len(ids) - excluded.sum()  # the candidates and the histories, which the model reads
-        if not read or paddings.intersection(given[len(users) :]) or not spelling.normalize(ids).equals(ids):
+        read = len(candidates) + lengths.sum()  # the ids that the model reads
+        if not read or (ids := cells.plain_ids([*users, *candidates, *chain(*lists)], len(users))) is None:
             return None
+        user_ids, ids = ids[: len(users)], ids[len(users) :]
         hashes = (collector := Collector()).add_items(ids[:read])
-        catalog = _catalog(collector, [reading.training_items, listed])
-        numbers, places = catalog.find(hashes), np.arange(len(rows))
-        fields: dict[str, Any] = {"user": given[: len(users)]} if users else {}
-        fields |= {"item": numbers[: len(items)]} if items else {}
+        catalog, places = _catalog(collector, [reading.training_items, listed]), np.arange(len(rows))
+        fields: dict[str, Any] = {"user": user_ids} if users else {}
+        fields |= {"item": catalog.find(hashes[: len(candidates)])} if candidates else {}
         fields |= {"history": places, "position": lengths, "group": places}
         has_ratings = bool(users) and exclusions.has_ratings
         if has_ratings:
-            fields["group"] = hash_text(cells.spellings.users.normalize(pa.array(fields["user"]))).view(np.int64)
+            fields["group"] = hash_text(cells.spellings.users.normalize(user_ids)).view(np.int64)
         if has_ratings or len(excluded):
             fields["exclude"] = keys_of(as_lists(ids[read:], excluded if len(excluded) else 0 * lengths))
-        histories = MemoryStore(pa.record_batch({"items": Lists(numbers[len(items) :], lengths).to_arrow()}))
         batch = exclusions.add_bad_ratings(pa.record_batch(fields)) if has_ratings else pa.record_batch(fields)
-        return RowsInMemory(batch, Histories(histories, catalog), id_columns=key_of)
+        return RowsInMemory(batch, _histories(Lists(hashes[len(candidates) :], lengths), catalog), id_columns=key_of)
 
     return encode
 
@@ -273,49 +277,6 @@ def listed_items(inputs: LogOptions, spellings: Spellings) -> Catalog:
     return Catalog.of(collector.table(), Spellings())
 
 
-def _log(reading: Reading, cells: CellReader, chunks: Iterator[LogChunk], listed: Catalog | None) -> RowsInMemory:
-    collector = Collector()
-    reader = EventReader(collector, cells)
-    events = np.concatenate(list(map(reader.from_chunk, chunks)))
-    if not len(events):
-        raise _no_rows(reading)
-    if reading.like is not None:
-        collector.add_items(reading.like.known_ids)
-    catalog = _catalog(collector, [listed])
-    timed = reader.times_each_event
-    maker = HistoryMaker(catalog, reading.inputs, timed=timed, kept_as=cells.time_format if timed else None)
-    histories = Histories(MemoryStore([maker.histories(events)]), catalog)
-    maker.refuse_overlap(reading.source.name)
-    return RowsInMemory(rows_of_log(histories.store), histories, id_columns=cells.id_columns)
-
-
-def _examples(
-    reading: Reading,
-    cells: CellReader,
-    chunks: Iterator[LogChunk],
-    listed: Catalog | None,
-    lacks_history: np.ndarray | None,
-) -> RowsInMemory:
-    collector = Collector()
-    reader = ExampleReader(collector, cells, reading)
-    batches: list[pa.RecordBatch] = []
-    for columns in chunks:
-        batches += reader.from_chunk(columns, None if lacks_history is None else lacks_history[columns.chunk.lines - 1])
-    if not batches:
-        raise _no_rows(reading)
-    catalog = _catalog(collector, [reading.training_items, listed])
-    table = pa.Table.from_batches(batches)
-    keys = Lists.from_arrow(table["items"].combine_chunks())
-    fields: dict[str, Any] = {name: table[name] for name in table.column_names if name not in ("items", "key")}
-    if "item" in fields:
-        fields["item"] = catalog.find(table["item"].to_numpy())
-    items = Lists(catalog.find(keys.values), keys.lengths).to_arrow()
-    rows = pa.table(fields | {"history": np.arange(len(table)), "position": keys.lengths})
-    batches = list(map(reader.exclusions.add_bad_ratings, rows.to_batches()))
-    histories = Histories(MemoryStore(pa.table({"items": items})), catalog)
-    return RowsInMemory(batches, histories, unknown_users=reader.unknown_users, id_columns=cells.id_columns)
-
-
 def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalog:
     for catalog in descriptions:
         if catalog is not None:
@@ -323,14 +284,6 @@ def _catalog(collector: Collector, descriptions: list[Catalog | None]) -> Catalo
     return Catalog.of(collector.table(), Spellings())
 
 
-def rows_without_history(rows: MemoryRows, inputs: LogOptions) -> np.ndarray | None:
-    """The dicts that have no key for a history. Each takes its user's history, as if it were scored alone."""
-    keys = set(map(column_key, names_for(inputs, HISTORY)))
-    names = [name for name in rows.names if column_key(str(name)) in keys]
-    absent = [[cell is _ABSENT for cell in rows.cells(name, absent=_ABSENT)] for name in names]
-    return lacking if absent and (lacking := np.all(absent, axis=0)).any() else None
-
-
-def _no_rows(reading: Reading) -> jl.JaglineError:
-    causes = reading.source.bad_rows.examples or ["none has an item"]
-    return jl.JaglineError(f"no row of {reading.source.name} is usable; {causes[0]}")
+def _histories(keys: Lists, catalog: Catalog) -> Histories:
+    items = Lists(catalog.find(keys.values), keys.lengths)
+    return Histories(MemoryStore(pa.record_batch({"items": items.to_arrow()})), catalog)

@@ -1,10 +1,11 @@
 """A source's rows as chunks of a known kind, and their cells as ids, histories and times."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
 from jagline.features._spelling import Spelling, are_short_codes, guess_padding, separator_of
 from jagline.features._timestamps import TimeColumn, TimeFormat, UnclearDates, find_time_column
 from jagline.features.kinds._ids import Category, History
-from jagline.formats import Chunk, InputFile, read_table
+from jagline.formats import Chunk, InputFile, MemoryRows, read_table
 from jagline.formats._chunk import BadRows, column_key
 from jagline.formats._raw_input import Source
 from jagline.formats._roles import (
@@ -44,6 +45,7 @@ from jagline.interactions._layouts import (
     chosen_name,
     field_of,
     kind_by_names,
+    names_for,
     recognise,
     required_ids,
     roles_by_position,
@@ -65,6 +67,7 @@ _ROLES_READ: dict[Kind, tuple[Role, ...]] = {
 _MOST_SPACED = 0.05  # a few ids such as `BANK CHARGES` do not stop spaces from separating the others
 _SAMPLED_HISTORIES = 500
 _MAY_BE_PADDED = r"(?i)pad|\b0\b|-1\b"  # which spares most requests a second split
+_PLAIN_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 _OBJECTS = r"""^\[?\s*\{\s*["'][^"']*["']\s*:"""
 
 
@@ -101,6 +104,11 @@ class Reading:
             return "labelled"
         return "score" if self.source.options.top is None else "rank"
 
+    @property
+    def lacks_users(self) -> bool:
+        """Whether these are rows to predict for, by an export that has left out its run's histories."""
+        return self.users is None and self.training_items is not None
+
     def is_log(self, kind: Kind) -> bool:
         """Whether rows of this kind are joined into one history for each user. To predict, each stands alone."""
         return self.source.labelled and (kind != "rows" or self.next_item)
@@ -126,7 +134,8 @@ class ChunkReader:
 
     def chunks(self) -> tuple[Kind | None, Iterator[LogChunk]]:
         """The kind of the first chunk, or None if there are no rows, and all the chunks."""
-        chunks = self._checked(self._of_files() if self._source.rows is None else self._in_memory())
+        rows = self._source.rows
+        chunks = self._checked(self._of_files() if rows is None else self._in_memory(rows))
         first = list(islice(chunks, 1))
         return first[0].kind if first else None, chain(first, chunks)
 
@@ -146,12 +155,15 @@ class ChunkReader:
                 for chunk in layout.read(bad_rows=source.bad_rows):
                     yield LogChunk(chunk, layout.inputs, layout.kind)
 
-    def _in_memory(self) -> Iterator[LogChunk]:
+    def _in_memory(self, rows: MemoryRows) -> Iterator[LogChunk]:
+        """One row may give a list and the next one text, so such lists become text."""
         inputs = without_positions(self._reading.inputs)
-        (file,) = self._source.files()
-        for chunk in read_table(file, bad_rows=self._source.bad_rows):
+        mark = min(self.cells.spellings.separators, default=" ")  # a control character, if one is allowed
+        marks = dict.fromkeys(names_for(inputs, HISTORY, EXCLUDE), mark)
+        marks |= dict.fromkeys(names_for(inputs, CATEGORY), "|")
+        for chunk in read_table(rows.joined(marks).file(), bad_rows=self._source.bad_rows):
             if not self._source.labelled:
-                yield LogChunk(chunk, inputs, "rows")
+                yield LogChunk(chunk, inputs, "rows", rows)
                 continue
             for flat in with_a_row_for_each_event(LogChunk(chunk, inputs)):
                 kind = kind_by_names(LogChunk(flat, inputs))
@@ -286,6 +298,20 @@ class CellReader:
         category = Spelling().normalize(categories.filter(chunk.usable).flatten())
         is_blank = pc.or_(pc.is_in(item, pa.array(["", self._padding_id or ""])), pc.equal(category, ""))
         return pa.table({"item": item, "category": category}).filter(pc.invert(is_blank))
+
+    def plain_ids(self, values: list[Any], users: int) -> pa.Array | None:
+        """For a fast path: some `users` and then items as text, or None unless they need no reading.
+
+        They need none if they are plain words, and the items are spelt as the catalog spells them.
+        """
+        if not {str, int}.issuperset(map(type, values)):
+            return None
+        texts = list(map(str, values))
+        may_be_padding = {self._padding_id, "0"}.intersection(texts[users:])  # the usual way warns of zeros
+        if may_be_padding or not all(map(_PLAIN_ID.fullmatch, texts)):
+            return None
+        ids = pa.array(texts, pa.string())
+        return ids if self.spellings.items.normalize(ids[users:]).equals(ids[users:]) else None
 
     def times(self, chunk: Chunk) -> np.ndarray | None:
         """Seconds, or numbers that only order the rows. None if the file has no times."""

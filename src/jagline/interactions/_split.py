@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.formats._keys import hash_integers
 from jagline.interactions._histories import Histories, HistoryRows, in_parts, moment_in
-from jagline.interactions._lists import Lists, lengths_of, positions_in
+from jagline.interactions._lists import Lists, is_first, lengths_of, positions_in
 
 LEARNT, WAITING, NEW = range(3)  # the stages: an earlier run trained on it, held it out, or did not have it
 EARLIER, TRAIN, VALID, TEST, UNUSED = range(5)  # the parts of a split; an earlier run has learnt the first
@@ -86,9 +87,14 @@ class Split:
 
         def batches() -> Iterator[pa.RecordBatch]:
             left = most
-            for rows in self._of_log(whole, parts, int(are_targets)) if whole.from_log else labelled():
+            for rows in of_log() if whole.from_log else labelled():
                 yield (rows := rows.slice(0, min(left, len(rows))))
                 left -= len(rows)
+
+        def of_log() -> Iterator[pa.RecordBatch]:
+            for start, _, users, positions in self._events(whole, parts):
+                rows = {"history": (start + users).astype(np.int32), "position": positions.astype(np.int32)}
+                yield pa.record_batch(rows).filter(positions >= are_targets)
 
         def labelled() -> Iterator[pa.RecordBatch]:
             return (rows.filter(np.isin(self.labelled_parts(rows), list(parts))) for rows in whole.store.batches())
@@ -96,14 +102,53 @@ class Split:
         what = f"up to {most} rows of the parts {sorted(parts)}"
         return whole.derived(what, batches, are_targets=are_targets, **{SPLIT: asdict(self)})
 
-    def _of_log(self, log: HistoryRows, parts: Collection[int], least_position: int) -> Iterator[pa.RecordBatch]:
+    def pairs(self, log: HistoryRows, part: int) -> HistoryRows:
+        """Labelled rows from a log: each event of the part, and then a negative that depends on the data alone."""
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for start, batch, users, positions in self._events(log, [part]):
+                items, passed = Lists.from_arrow(batch["items"]), Lists.from_arrow(batch["passed"])
+                keys = batch["user"].to_numpy()[users]
+                draws = (hash_integers(keys, positions.astype(np.uint64)) >> np.uint64(11)) / 2.0**53
+                negatives = untouched([items, passed], users, draws[:, None], log.histories.catalog.drawn)[:, 0]
+                rows = {
+                    "history": np.repeat(start + users, 2).astype(np.int32),
+                    "position": np.repeat(positions, 2).astype(np.int32),
+                    "label": np.tile(np.array([1, 0], np.float32), len(users)),
+                    "item": np.stack([items.at(users, positions), negatives], axis=1).ravel().astype(np.int32),
+                    "group": np.repeat(keys, 2).view(np.int64),
+                }
+                yield pa.record_batch(rows).filter(np.repeat(negatives >= 0, 2))
+
+        return log.derived(f"din's pairs for part {part} of {self}", batches)
+
+    def _events(
+        self, log: HistoryRows, parts: Collection[int]
+    ) -> Iterator[tuple[int, pa.RecordBatch, np.ndarray, np.ndarray]]:
+        """Batches of histories, each after its first one's number, with the row and position of the parts' events."""
         start = 0
         for batch in in_parts(log.histories.store):
             found = self.parts(batch)
-            numbers, positions = start + found.row_ids, positions_in(found.lengths)
-            rows = pa.record_batch({"history": numbers.astype(np.int32), "position": positions.astype(np.int32)})
-            yield rows.filter(np.isin(found.values, list(parts)) & (positions >= least_position))
+            is_wanted = np.isin(found.values, list(parts))
+            yield start, batch, found.row_ids[is_wanted], found.positions[is_wanted]
             start += len(batch)
+
+
+def untouched(touched: list[Lists], users: np.ndarray, draws: np.ndarray, items: int) -> np.ndarray:
+    """For each draw in [0, 1), an item that is in none of its user's lists, all being equally likely; -1 if none is.
+
+    `draws` has a row for each of `users`. The r-th free item is r plus the number of touched items that have at most r
+    free ones below them: with 1 and 2 touched, the free item 1 (from 0) is 1 + 2 = 3. So nothing is drawn twice.
+    """
+    keys = np.sort(np.concatenate([(lists.row_ids * items + lists.values)[lists.values < items] for lists in touched]))
+    keys = keys[is_first(keys)]
+    starts = np.searchsorted(keys, np.arange(len(touched[0]) + 1) * items)
+    counts = np.diff(starts)
+    free_below = keys - (np.arange(len(keys)) - np.repeat(starts[:-1], counts))
+    free = (items - counts[users])[:, None]
+    ranks = (draws * free).astype(np.int64)
+    skipped = np.searchsorted(free_below, users[:, None] * items + ranks, side="right") - starts[users][:, None]
+    return np.where(free > 0, ranks + skipped, -1)
 
 
 def known_rows(train: HistoryRows) -> HistoryRows:

@@ -22,7 +22,7 @@ from jagline.interactions._options import LogOptions
 from jagline.interactions._packing import APPLIED_IN_PACKING, dict_encoder, listed_items, rows_in_memory, write_rows
 from jagline.interactions._reading import Reading
 from jagline.interactions._shifts import shifts_of
-from jagline.interactions._split import SPLIT
+from jagline.interactions._split import SPLIT, Split
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import Preprocessor, Source
@@ -45,7 +45,7 @@ EXPORT_STEPS = [
 class Interactions(Preprocessor):
     """Packs interactions. Each store lists its own items, which `TableRows` finds in the `vocabulary` of any run.
 
-    A recipe's options must extend `LogOptions`, and its scoring options `ScoringInputs`. A run that keeps its training
+    A recipe's options must extend `LogOptions`, and its scoring options `LogScoring`. A run that keeps its training
     histories in the folder `HISTORIES` knows its users.
     """
 
@@ -92,13 +92,16 @@ class Interactions(Preprocessor):
     @cached_property
     def chain(self) -> LogChain | LabelledChain | None:
         """What the run holds of the events that it and the runs before it were given."""
-        if self._run is not None and self._users is not None:
-            return LogChain(self._run, self._users)
-        return LabelledChain(self._run) if self._run is not None and (self._run.path / ROWS).is_dir() else None
+        if (run := self._run) and self._users:
+            has_ratings = self._training_inputs.min_rating is not None
+            return LogChain(self._users, Split.of_run(run, self._users), has_ratings=has_ratings)
+        if run and (run.path / ROWS).is_dir():
+            return LabelledChain(rows := HistoryRows.of(jl.Store(run.path / ROWS)), Split.of_run(run, rows.histories))
+        return None
 
-    @property
-    def changes(self) -> Mapping[str, Any]:
-        return self.vocabulary.store.metadata.get("changes", {})
+    @cached_property
+    def changes(self) -> dict[str, Any]:
+        return dict(self.vocabulary.store.metadata.get("changes", {}))
 
     @property
     def cache_key(self) -> Any:

@@ -61,7 +61,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
 
     def study_training_rows(self, train: HistoryRows, data: Data) -> None:
         """Settle the options, and count the items. Each run of a chain decides anew, from all of the chain's rows."""
-        options = _options_to_keep(self.options, train.store, data.resumed)
+        options = options_to_keep(self.options, train.store, data.resumed)
         earlier = data.resumed or data.continued
         recorded = Repeats.recorded_in(earlier) if earlier else Repeats()
         given = recorded.given if options.keep_seen is None else options.keep_seen
@@ -113,7 +113,7 @@ def earlier_histories(data: Data) -> Histories | None:
     return Histories.open(path) if path and path.is_dir() else None
 
 
-def _options_to_keep(options: Any, train: jl.Store, resumed: jl.Run | None) -> Any:
+def options_to_keep(options: Any, train: jl.Store, resumed: jl.Run | None) -> Any:
     """So that the run reads later files as its training rows were read, also when those were packed beforehand.
 
     A position in a table with a header becomes that column's name, since another table may have another order.

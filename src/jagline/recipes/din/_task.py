@@ -22,10 +22,10 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import Interactions
+from jagline.recipes._hold_out import PairHoldOut
 from jagline.recipes._recommending import RecommendingTask
 from jagline.recipes.din._batches import Expander
 from jagline.recipes.din._candidates import rank_candidates
-from jagline.recipes.din._hold_out import labelled
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._top import ExportRanker, TopItems, rows_at_once
 from jagline.util._messages import say
@@ -104,7 +104,7 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         return self.with_records(setup)
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
-        rows = labelled(HistoryRows.of(store), "the log")
+        rows = PairHoldOut.to_score(HistoryRows.of(store), "the log")
         expander = self._expander(rows)
         is_unknown, copied = expander.table_rows.items == UNKNOWN, copied_columns(rows)
         if unknown := int(is_unknown.sum()):

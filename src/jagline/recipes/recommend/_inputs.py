@@ -1,6 +1,6 @@
 """The preprocessor. A log is packed as `sasrec`'s is; a row to predict for becomes a request."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -11,21 +11,19 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features._spelling import Spelling, as_lists
-from jagline.formats import BadRows, Chunk
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import HISTORY, ROW_ID, USER
 from jagline.interactions._attributes import Attributes
 from jagline.interactions._catalog import Catalog
-from jagline.interactions._examples import require_histories
 from jagline.interactions._exclusions import Exclusions, keys_of
 from jagline.interactions._layouts import LogChunk, names_for
 from jagline.interactions._lists import Lists, is_list, lengths_of
-from jagline.interactions._packing import PLAIN_ID, rows_without_history, with_lists_joined
+from jagline.interactions._packing import no_usable_row
 from jagline.interactions._reading import CellReader, ChunkReader, Reading
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies
-from jagline.recipes import Source
+from jagline.recipes import FeaturePreprocessor, Source
 from jagline.recipes._histories import Interactions
 from jagline.recipes._stores import saved_settings
 from jagline.recipes.recommend._sources import VERSION
@@ -73,8 +71,11 @@ class LogAndRequests(Interactions):
     @classmethod
     def depends_on(cls, source: Source, fitted: Any) -> Dependencies:
         usual = super().depends_on(source, fitted)
+        if fitted is None or source.labelled:
+            return usual
+        table = fitted.user_table
         return usual._replace(
-            settings=[usual.settings, fitted and not source.labelled and repr(fitted.user_table.fields)]
+            settings=[usual.settings, repr(table.fields), table.lacks_rows and not source.options.users]
         )
 
     def describe(self, store: jl.Store) -> str:
@@ -100,74 +101,72 @@ class LogAndRequests(Interactions):
 
     def _dict_encoder(self, keys: frozenset[Any], source: Source) -> Callable[..., MemoryStore | None]:
         """For one dict with a plain `user`, `history` or `exclude`, and nothing else."""
-        reading, spellings = self._reading(source), self.vocabulary.spellings
-        cells, blank = (
-            CellReader(reading),
-            Chunk(file="", format="arrow", columns={}, lines=np.ones(1, int), bad_rows=BadRows()),
-        )
-        others, exclusions = self.user_table.given_in(blank), Exclusions(reading, cells)
+        cells = CellReader(reading := self._reading(source))
+        exclusions, no_attributes = Exclusions(reading, cells), self.user_table.given_in(None)
 
         def encode(rows: list[dict[Any, Any]]) -> MemoryStore | None:
-            user, history, exclude = (rows[0].get(name, []) for name in ("user", "history", "exclude"))
-            if rows[1:] or not type(history) is type(exclude) is list or ("history" not in keys and not reading.users):
+            history, exclude = (rows[0].get(name, []) for name in ("history", "exclude"))
+            if rows[1:] or not type(history) is type(exclude) is list or len(history + exclude) > MAX_ROW_ENTRIES:
                 return None
-            given = [*history, *exclude, *[user] * ("user" in keys)]
-            if len(given) > MAX_ROW_ENTRIES or not all(
-                type(each) in (str, int) and PLAIN_ID.fullmatch(str(each)) for each in given
-            ):
+            users = [rows[0]["user"]] if "user" in keys else []
+            if (ids := cells.plain_ids(users + history + exclude, len(users))) is None:
                 return None
-            ids, name = (
-                pa.array(map(str, history + exclude), pa.string()),
-                pa.array([str(user) if "user" in keys else ""]),
-            )
-            if {cells._padding_id, "0"} & {*ids.to_pylist()} or not spellings.items.normalize(ids).equals(ids):
-                return None
-            items, lengths = hash_text(ids).view(np.int64), np.array([len(history)])
-            request = {"id": [""], "user": name, "group": hash_text(spellings.users.normalize(name)).view(np.int64)}
-            request |= {
+            user, lengths = ids[:1] if users else pa.array([""]), np.array([len(history)])
+            items = hash_text(ids[len(users) :]).view(np.int64)
+            request = {
+                "id": [""],
+                "user": user,
+                "group": hash_text(cells.spellings.users.normalize(user)).view(np.int64),
                 "exclude": as_lists(items[len(history) :], np.array([len(exclude)])),
                 "has_history": ["history" in keys],
-            }
-            request |= {
                 "history": as_lists(items[: len(history)], lengths),
                 _TIMES: as_lists(np.full(lengths, np.nan), lengths),
             }
-            return MemoryStore(exclusions.add_bad_ratings(pa.record_batch(request | others)))
+            return MemoryStore(exclusions.add_bad_ratings(pa.record_batch(request | no_attributes)))
 
-        return encode if keys <= {"user", "history", "exclude"} and keys - {"exclude"} else lambda rows: None
+        is_quick = keys <= {"user", "history", "exclude"}
+        if "user" in keys and reading.lacks_users:  # the usual way refuses a user who comes without what it lacks
+            is_quick &= "history" in keys and not self.user_table.fields
+            is_quick &= "exclude" in keys or not exclusions.lacks_ratings
+        return encode if is_quick else lambda rows: None
 
     def _requests(self, source: Source) -> list[pa.RecordBatch]:
-        reader = ChunkReader(reading := with_lists_joined(self._reading(source)))
+        reader = ChunkReader(reading := self._reading(source))
         exclusions, batches = Exclusions(reading, reader.cells), []
-        lacking = source.rows and rows_without_history(source.rows, reading.inputs)
         for columns in reader.chunks()[1]:
-            chunk, user = columns.chunk, columns.find(USER)
-            has_history = np.full(len(chunk), columns.find(HISTORY) is not None)
-            if isinstance(lacking, np.ndarray):
-                has_history &= ~lacking[chunk.lines - 1]
+            chunk, user, has_history = columns.chunk, columns.find(USER), ~columns.lacks(columns.find(HISTORY))
             if not has_history.all():
                 user = columns.require(USER, "Give each row a user, or a history")
-                if reading.users is None:
-                    require_histories(chunk, user, ~has_history)
             if user and is_list(chunk.columns[user]):
                 raise jl.JaglineError(f"{chunk.file}: {user} holds lists; give one row for each user, or a frame")
+            if reading.lacks_users:
+                columns.require_history()
+            if self.user_table.lacks_rows and not source.options.users:
+                problem = "holds no rows of --users. Give each row that table's columns, or pass --users"
+                for each in self.user_table.fields:
+                    columns.require_beside_user(chunk.find(each.name), each.name, problem)
             blank = pa.repeat("", len(chunk))
-            names = {"id": ROW_ID.find(chunk), "user": user}
-            request = {role: chunk.text(name) if name else blank for role, name in names.items()}
-            request["group"] = hash_text(reader.cells.spellings.users.ids(chunk, user) if user else blank).view(
-                np.int64
-            )
-            request |= {"exclude": exclusions.read(columns), "has_history": has_history}
-            request |= dict(_history(columns, reader.cells)) | self.user_table.given_in(chunk)
+            request = {
+                "id": chunk.text(name) if (name := ROW_ID.find(chunk)) else blank,
+                "user": chunk.text(user) if user else blank,
+                "group": hash_text(reader.cells.spellings.users.ids(chunk, user) if user else blank).view(np.int64),
+                "exclude": exclusions.read(columns),
+                "has_history": has_history,
+            }
+            request |= _history(columns, reader.cells) | self.user_table.given_in(chunk)
             batches.append(pa.record_batch(request).filter(chunk.usable))
         if not any(map(len, batches)):
-            raise jl.JaglineError(
-                f"{source.name} has no usable rows; {'; '.join(source.bad_rows.examples[:1])}".rstrip("; ")
-            )
+            raise no_usable_row(source)
         return list(map(exclusions.add_bad_ratings, batches))
 
+    def _leave_users_out(self, folder: Path) -> None:
+        super()._leave_users_out(folder)
+        self.user_table.without_rows().save(folder / TABLES / "users")
+        assert self._run is not None
+        FeaturePreprocessor.load(as_ctr_run(self._run), None)._leave_users_out(folder)  # the ranker's
 
-def _history(columns: LogChunk, cells: CellReader) -> Iterator[tuple[str, pa.Array]]:
+
+def _history(columns: LogChunk, cells: CellReader) -> dict[str, pa.Array]:
     chunk, items = columns.chunk, pa.array([[]] * len(columns.chunk), pa.list_(pa.string()))
     if name := columns.find(HISTORY):
         items = cells.histories(chunk, name)
@@ -181,8 +180,7 @@ def _history(columns: LogChunk, cells: CellReader) -> Iterator[tuple[str, pa.Arr
         fits = given == wanted
         flat = replace(chunk, columns={name: lists.filter(fits).flatten()}, lines=chunk.lines.repeat(wanted * fits))
         seconds[fits.repeat(wanted)] = time.format.read(flat, name)
-    yield "history", keys_of(items)
-    yield _TIMES, Lists(seconds, wanted).to_arrow()
+    return {"history": keys_of(items), _TIMES: Lists(seconds, wanted).to_arrow()}
 
 
 def _without_items(reading: Reading) -> Reading:

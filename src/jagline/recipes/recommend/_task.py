@@ -115,10 +115,7 @@ class RecommendTask(Task[LogAndRequests, Options]):
         return self._funnel(Snapshot.load(self.snapshot_folder(past), self.users, self.items), past)
 
     def snapshot_folder(self, past: Events) -> Path:
-        digest = xxhash.xxh3_128()
-        for array in (past.users, past.items.lengths, past.catalog.keys[past.items.values], past.times):
-            digest.update(array.tobytes())
-        key = {"snapshot": [digest.hexdigest(), self.tables_id, self.horizon, repr(past.catalog.spellings)]}
+        key = {"snapshot": [past.digest, self.tables_id, self.horizon, repr(past.catalog.spellings)]}
         what = f"the sources of candidates as of {shown_moment(past.times.max())}"
         learn = partial(Snapshot.learn, past, self.users, self.items, self.horizon)
         return cached_for(self.preprocessor.vocabulary.store, key, lambda folder: learn().save(folder), what=what)
@@ -150,6 +147,10 @@ class RecommendTask(Task[LogAndRequests, Options]):
             raise jl.JaglineError(
                 "this export holds no histories, and the log has no events before the window that is scored. Give the "
                 "earlier events too, or export the run again with --with-histories"
+            )
+        if self.users.lacks_rows:
+            raise jl.JaglineError(
+                "this export holds no rows of --users; pass --users, or export the run again with --with-histories"
             )
         if not len((past := events.until(start)).users):
             raise jl.JaglineError("no event comes before the window that is scored; give later events")

@@ -23,16 +23,16 @@ from jagline.interactions._lists import is_list
 from jagline.interactions._options import LogOptions
 from jagline.interactions._repeats import Repeats
 from jagline.interactions._split import SPLIT, Split
+from jagline.interactions._summaries import Summaries
 from jagline.interactions._windows import Window, chosen_horizon, hits_in, repeated_share, users_of, windows_before
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._packing import prepare
 from jagline.pipeline._run_records import COLUMNS
 from jagline.recipes import Data, HoldOut, Setup, Source, Splits, Training, ctr
-from jagline.recipes._recommending import describe_repeats
+from jagline.recipes._recommending import describe_repeats, options_to_keep
 from jagline.recipes.recommend._evaluation import choose_order
 from jagline.recipes.recommend._inputs import SERVED, TABLES, WINDOW, as_ctr_run
 from jagline.recipes.recommend._sources import VERSION
-from jagline.store._manifest import MANIFEST
 from jagline.util._files import checksum
 from jagline.util._messages import quietly, say, say_progress
 
@@ -60,8 +60,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     """`task` is a `RecommendTask`, whose options and tables this settles."""
     log, earlier, given = HistoryRows.of(splits.train), data.resumed or data.continued, task.options.keep_seen
     events = Events.of(log.histories, ", ".join(data.train))
-    if splits.test is not None:
-        Events.of(HistoryRows.of(splits.test).histories, ", ".join(data.test))  # now, and not after the training
+    tested = None if splits.test is None else Events.of(HistoryRows.of(splits.test).histories, ", ".join(data.test))
+    task.options = options_to_keep(task.options, log.store, data.resumed)
     task.options = replace(task.options, horizon=task.options.horizon or chosen_horizon(events))
     end = float(events.times.max())
     test = Window(end - task.horizon * (splits.test is None), end)
@@ -72,7 +72,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     else:
         say(describe_repeats(repeats))
     task.options = replace(task.options, keep_seen=repeats.keep_seen)
-    tables = _tables(task, events, data.continued)
+    tables = _tables(task, events.joined(tested) if tested else events, train[-1].start, data.continued)
     key = [log.histories.fingerprint, task.tables_id, task.horizon, repeats.keep_seen, valid]
 
     def write_lists(folder: Path) -> None:
@@ -135,22 +135,29 @@ def _windows(events: Events, test: Window, horizon: str) -> tuple[Window, list[W
     return valid, train, int(lists[len(train) - 1])
 
 
-def _tables(task: Any, events: Events, continued: jl.Run | None) -> Path:
-    """A continued run keeps the earlier one's columns, and its rows too unless it is given a newer table."""
+def _tables(task: Any, events: Events, start: float, continued: jl.Run | None) -> Path:
+    """A continued run keeps the earlier one's columns, and its rows too unless it is given a newer table.
+
+    `start` is that of the first window.
+    """
     inputs, spellings = replace(LogOptions.of(task.options), items=None), events.catalog.spellings
     paths = {"users": task.options.users, "items": task.options.items}
 
     def build(folder: Path) -> None:
-        for (name, path), role in zip(paths.items(), (USER, ITEM), strict=True):
+        pairs = events.users[events.items.row_ids], events.catalog.keys[events.items.values]
+        for (name, path), role, keys in zip(paths.items(), (USER, ITEM), (pairs, pairs[::-1]), strict=True):
             table = Attributes.load(continued.path / TABLES / name) if continued else Attributes()
-            if path is not None:
-                read = table.renewed if continued else Attributes.fit
-                table = read(path, role, inputs, spellings).with_own_traits()
+            if path is not None and continued:
+                table = table.renewed(path, role, inputs, spellings).with_own_traits()
+            elif path is not None:
+                summaries = Summaries(*keys, events.times, start)
+                table = Attributes.fit(path, role, inputs, spellings).without_summaries(summaries.includes)
+                table = table.with_own_traits()
             table.save(folder / name)
 
     key = {"tables": [repr(inputs), *map(bool, paths.values()), continued and continued.settings["setup"]["tables"]]}
-    files = [events.catalog.store.path / MANIFEST, *filter(None, paths.values())]
-    folder = cached(files, key, build, what="the tables of users and items")
+    key["log"] = [events.digest, repr(spellings), start]
+    folder = cached(list(filter(None, paths.values())), key, build, what="the tables of users and items")
     task.users, task.items = (Attributes.load(folder / name) for name in paths)
     task.tables_id = [checksum(file) for file in sorted(folder.iterdir())]
     task.users.report("users", events.users, must_match=True)

@@ -22,11 +22,11 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import TimedHistories
+from jagline.recipes._hold_out import TargetHoldOut
 from jagline.recipes._recommending import RecommendingTask, earlier_histories
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, compared, count_items, metrics
 from jagline.recipes.sasrec._batches import TrainingBatches, windows
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT
-from jagline.recipes.sasrec._hold_out import last_items
 from jagline.recipes.sasrec._model import Candidates, NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
 from jagline.recipes.sasrec._queries import EVERY, Queries
@@ -102,7 +102,7 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         if not rows.from_log:
             top = self.scoring.top
         elif not store.metadata.get("are_targets"):
-            rows = last_items(rows, "the log")
+            rows = TargetHoldOut.to_score(rows, "the log")
         copied, listed = copied_columns(rows), min(top or 0, len(self.candidates))
         return Encoded(
             rows.store,
