@@ -5,7 +5,7 @@ import pytest
 from interaction_logs import write
 
 import jagline as jl
-from jagline.interactions._histories import excluded
+from jagline.interactions._lists import Lists
 from jagline.pipeline._task import as_arrays
 
 LOG = ["user,item,rating,time", "ann,a,5,1", "ann,b,1,2", "ann,c,5,3", "ann,d,4,4", "bob,e,2,1", "bob,f,5,3"]
@@ -20,7 +20,8 @@ def model(tmp_path_factory):
 def left_out(model, rows):
     scorer = model._scorer
     vocabulary = scorer.task.preprocessor.vocabulary
-    lists = excluded(as_arrays(scorer.encode(rows)._all_rows()), vocabulary).to_arrow().to_pylist()
+    batch = scorer.encode(rows)._all_rows()
+    lists = scorer.task.filters.hidden(as_arrays(batch), Lists.empty(len(batch))).to_arrow().to_pylist()
     return ["".join(sorted(vocabulary.ids.take(numbers).to_pylist())) if numbers else "" for numbers in lists]
 
 

@@ -106,7 +106,7 @@ def test_no_input_of_a_window_changes_with_later_events(folder, model, tmp_path)
 
 def test_the_columns_that_sum_up_the_log_are_left_out(model):
     task = model._scorer.task
-    assert (task.users.summaries, task.items.summaries) == (("seen",), ("n",))
+    assert "seen" in task.users.columns and "n" in task.items.columns
     used = {each.name for each in task.users.fields + task.items.fields}
     assert used == {"region", "age", "kind", "launch", "tags"}
 

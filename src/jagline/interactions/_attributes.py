@@ -4,9 +4,10 @@ A trait is a value that several rows share, such as one genre, or one eighth of 
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ from jagline.interactions._layouts import item_notation, names_for, without_posi
 from jagline.interactions._lists import Lists, is_list
 from jagline.interactions._options import LogOptions
 from jagline.interactions._packing import SAME_IDS, listed_items
+from jagline.interactions._summaries import Summaries
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 from jagline.util._sparse_matrix import SparseMatrix
@@ -39,22 +41,29 @@ _LEAST_SHARED = 0.3  # of a column's ids; below this it holds names, which tell 
 
 @dataclass(frozen=True, eq=False)
 class Attributes:
-    """`table` has a parsed column for each of the `fields`, named by its number.
-
-    `columns` has all the file's names, and `summaries` those that are left out because they sum up the log.
-    """
+    """`table` has a parsed column for each of the `fields`, named by its number. `columns` has all the file's names."""
 
     table: SideTable | None = None
     fields: tuple[Field, ...] = ()
     columns: tuple[str, ...] = ()
     trait_keys: tuple[int, ...] = ()
-    summaries: tuple[str, ...] = ()
 
     @classmethod
-    def fit(cls, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
+    def fit(cls, path: Path, role: Role, inputs: LogOptions, spellings: Spellings, summaries: Summaries) -> Self:
         whole, key = _read(path, role, inputs, spellings)
-        fields = [each for name in sorted(whole.columns) if name != key.name for each in _useful_fields(whole, name)]
-        return cls(None, tuple(fields), tuple(sorted(whole.columns)))._with_rows(whole, key, role)
+        keys, fields = hash_text(key.parse(whole, key.name)), list[Field]()
+        for name in sorted(whole.columns.keys() - {key.name}):
+            readings = _readings(whole, name)
+            if summaries.includes(name, keys, _as_numbers(readings[0][1])):
+                say(f"{name} of {whole.file} is not used: it sums up the log, and would tell the ranker of the future")
+            else:
+                fields += filter(None, starmap(_if_useful, readings))
+        return cls(None, tuple(fields), tuple(sorted(whole.columns)))._with_rows(whole, key, role).with_own_traits()
+
+    def with_own_traits(self) -> Self:
+        assert self.table is not None
+        keys, counts = np.unique(self._keys_of(self.table.columns, len(self.table)).values, return_counts=True)
+        return replace(self, trait_keys=tuple(keys[counts > 1].tolist()))
 
     def renewed(self, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
         """With the rows of a newer table, which is read as the first one was."""
@@ -63,11 +72,6 @@ class Attributes:
                 "the run was trained without --users, so it cannot use that table; train a new run with it"
             )
         return self._with_rows(*_read(path, role, inputs, spellings), role)
-
-    def with_own_traits(self) -> Self:
-        assert self.table is not None
-        keys, counts = np.unique(self._keys_of(self.table.columns, len(self.table)).values, return_counts=True)
-        return replace(self, trait_keys=tuple(keys[counts > 1].tolist()))
 
     def _with_rows(self, whole: Chunk, key: Category, role: Role) -> Self:
         names = [
@@ -98,15 +102,6 @@ class Attributes:
         """Whether the rows were left out, although the model reads them."""
         return bool(self.fields) and not self.table
 
-    def without_summaries(self, find: Callable[[str, np.ndarray, np.ndarray], bool]) -> Self:
-        """Without the columns that sum up the log. `find` is given a column's name, its rows' keys and its numbers."""
-        assert self.table is not None
-        cells = list(zip(self.fields, self.table.columns.values(), strict=True))
-        found = {each.name for each, column in cells if find(each.name, self.table.hashes, _as_numbers(column))}
-        kept = [(each, column) for each, column in cells if each.name not in found]
-        table = replace(self.table, columns={str(number): column for number, (_, column) in enumerate(kept)})
-        return replace(self, table=table, fields=tuple(each for each, _ in kept), summaries=tuple(sorted(found)))
-
     def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> None:
         """Say what is used of the table, and how many of the log's users or items, which have these keys, it lacks."""
         if not self.table:
@@ -117,21 +112,11 @@ class Attributes:
         kinds = [f"{name} ({used.get(name, 'not used')})" for name in self.columns if name != self.table.key]
         found = f"--{noun} has {len(self.table):,} rows, and lacks {lacking:.1%} of the log's {noun}"
         say(f"{'warning: ' * bool(lacking > 0.5)}{found}. Its columns: {', '.join(kinds) or 'none'}")
-        if self.summaries:
-            say(
-                f"not used: {', '.join(self.summaries)} of --{noun}. Such a column sums up the log, and would tell the "
-                "ranker of each window's future. It counts the events itself, as of each window's start"
-            )
 
     def save(self, file: Path) -> None:
         if self.table is not None:
             fields = [asdict(each) | {"kind": each.kind, "examples": ()} for each in self.fields]
-            content = {
-                "fields": fields,
-                "columns": self.columns,
-                "traits": self.trait_keys,
-                "summaries": self.summaries,
-            }
+            content = {"fields": fields, "columns": self.columns, "traits": self.trait_keys}
             write_json(file.with_suffix(".json"), {"format": "jagline-attributes", "version": _VERSION} | content)
             self.table.save(file.with_suffix(".arrow"))
 
@@ -141,8 +126,8 @@ class Attributes:
             return cls()
         content = read_versioned(file.with_suffix(".json"), "attributes", _VERSION)
         fields = tuple(from_json(KINDS[each["kind"]], each) for each in content["fields"])
-        lists = (tuple(content.get(name, ())) for name in ("columns", "traits", "summaries"))
-        return cls(SideTable.load(file.with_suffix(".arrow")), fields, *lists)
+        table = SideTable.load(file.with_suffix(".arrow"))
+        return cls(table, fields, tuple(content["columns"]), tuple(content["traits"]))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The row for each key of a user or an item, or -1."""
@@ -214,30 +199,29 @@ def _read(path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> t
     return whole, Category(name=key, spelling=spelling)
 
 
-def _useful_fields(whole: Chunk, name: str) -> list[Field]:
+def _readings(whole: Chunk, name: str) -> list[tuple[Field, pa.Array]]:
     """The column as `ctr` would read it. Numbers among which there are words count as ids."""
     sample = ColumnSample.of(whole, name)
     guesses = (kind.guess(sample) for kind in sorted(KINDS.values(), key=lambda kind: kind.precedence))
     fields = next(filter(None, guesses)) if len(sample.cells) else [Category.named(sample)]
     try:
-        columns = [
-            (each, _parsed(each, whole, name)) for each in (fields[:1] if isinstance(fields[0], Time) else fields)
-        ]
+        return [(each, _parsed(each, whole, name)) for each in (fields[:1] if isinstance(fields[0], Time) else fields)]
     except JaglineError:
-        columns = [(ids := Category.named(sample), _parsed(ids, whole, name))]
-    useful: list[Field] = []
-    for each, column in columns:
-        values = pc.list_flatten(column) if is_list(column) else column.drop_null()
-        counts = pc.value_counts(values).field("counts").to_numpy()
-        if not len(counts) or (isinstance(each, IdField) and counts[counts > 1].sum() < _LEAST_SHARED * len(values)):
-            continue
-        if isinstance(each, Bucketed):
-            numbers = values.to_numpy()
-            if len(counts) > 2 * _RANGES:
-                numbers = np.quantile(numbers, np.arange(1, _RANGES) / _RANGES, method="lower")
-            each = replace(each, edges=tuple(np.unique(numbers).tolist()))
-        useful.append(each)
-    return useful
+        return [(ids := Category.named(sample), _parsed(ids, whole, name))]
+
+
+def _if_useful(field: Field, column: pa.Array) -> Field | None:
+    """The field, with the ranges of its numbers. None if its column is empty, or has names."""
+    values = pc.list_flatten(column) if is_list(column) else column.drop_null()
+    counts = pc.value_counts(values).field("counts").to_numpy()
+    if not len(counts) or (isinstance(field, IdField) and counts[counts > 1].sum() < _LEAST_SHARED * len(values)):
+        return None
+    if not isinstance(field, Bucketed):
+        return field
+    numbers = values.to_numpy()
+    if len(counts) > 2 * _RANGES:
+        numbers = np.quantile(numbers, np.arange(1, _RANGES) / _RANGES, method="lower")
+    return replace(field, edges=tuple(np.unique(numbers).tolist()))
 
 
 def _as_numbers(column: pa.Array) -> np.ndarray:

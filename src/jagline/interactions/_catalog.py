@@ -105,6 +105,11 @@ class Catalog:
         catalog.spellings = spellings
         return catalog
 
+    @classmethod
+    def of_ids(cls, ids: pa.Array, spellings: Spellings) -> "Catalog":
+        """A catalog in memory, without categories."""
+        return cls.of(pa.table({"id": ids, "categories": _no_categories(len(ids))}), spellings)
+
     @cached_property
     def spellings(self) -> Spellings:
         return Spellings.stored_in(self)
@@ -212,8 +217,7 @@ class TableRows:
 
 def _category_rows(catalog: Catalog, vocabulary: Catalog) -> Lists:
     rows = pc.index_in(catalog.categories.flatten(), vocabulary.category_names).fill_null(-1).to_numpy()
-    owners = Lists(rows, lengths_of(catalog.categories)).row_ids
-    return Lists(rows[rows >= 0], np.bincount(owners[rows >= 0], minlength=len(catalog)))
+    return Lists(rows, lengths_of(catalog.categories)).filter(rows >= 0)
 
 
 class Collector:
@@ -350,7 +354,11 @@ def _usable_categories(earlier: Catalog, seen: Catalog, is_new: np.ndarray) -> p
         return seen.categories
     if len(seen.category_names):
         say("the categories are not used, since the earlier run's model has none")
-    return as_lists(pa.array([], pa.string()), np.zeros(len(seen), np.int64))
+    return _no_categories(len(seen))
+
+
+def _no_categories(items: int) -> pa.Array:
+    return as_lists(pa.array([], pa.string()), np.zeros(items, np.int64))
 
 
 def _category_order(earlier: Catalog, categories: pa.Array) -> dict[str, list[Any]]:

@@ -31,7 +31,7 @@ from jagline.interactions._histories import (
     in_seconds,
     rows_of_log,
 )
-from jagline.interactions._lists import Lists, occurrences_before
+from jagline.interactions._lists import Lists, occurrences_before, places_in
 from jagline.interactions._overlap import Overlaps, are_inside, is_beyond_chance, users_by_start
 from jagline.interactions._split import EARLIER, LEARNT, NEW, TRAIN, VALID, WAITING, Split, stages_of
 from jagline.store._store import copy_store
@@ -64,17 +64,16 @@ class LogChain:
         metadata |= {"version": CHAIN_VERSION, "day": fingerprint_of(day)}
         if merger.is_timed:
             metadata["time_format"] = asdict(merger.time_format)
-        merged = jl.write(
-            day.store.path.with_name(HISTORIES), starmap(merger.merged, merger.compared()), metadata=metadata
-        )
+        batches = starmap(merger.merged, merger.compared())
+        merged = jl.write(day.store.path.with_name(HISTORIES), batches, metadata=metadata)
         Catalog.of(merger.items, vocabulary.spellings, merged.path / ITEMS, known=len(vocabulary.known_ids))
-        _write_rows_of(merged, day, out)
+        jl.write(out, rows_of_log(merged), metadata=day.store.metadata)
         merged.path.rename(out / HISTORIES)
         _say_counts("interactions", **merger.counts)
 
     def write_again(self, day: HistoryRows, out: Path) -> None:
         """For a resume: write what `write_with` did when this run began."""
-        _write_rows_of(self.histories.store, day, out)
+        jl.write(out, rows_of_log(self.histories.store), metadata=day.store.metadata)
         copy_store(self.histories.store.path, out / HISTORIES)
 
     def learnt_share(self, rows: HistoryRows) -> float:
@@ -104,18 +103,19 @@ class LogChain:
         before = Lists(keys[items.values], items.lengths).take(numbers, positions.astype(np.int64))
         ending = before.latest(_TELLING_ITEMS).followed_by(Lists(targets, np.ones_like(numbers)))
         is_found = are_inside(known, ending) & ~are_inside(before, known)  # what follows all that is learnt is new
-        repeats = known.filter(occurrences_before(_hash_of(known.values, known.row_ids)) > 0).lengths
+        repeats = known.filter(occurrences_before(_pair_keys(known)) > 0).lengths
         return np.array([is_found.sum(), (repeats / known.lengths.clip(min=1)).sum(), len(batch)])
-
-
-def _write_rows_of(histories: jl.Store, day: HistoryRows, out: Path) -> None:
-    jl.write(out, rows_of_log(histories), metadata=day.store.metadata)
 
 
 def _hash_of(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     for column in others:
         first = hash_integers(column, hash_integers(first))
     return first
+
+
+def _pair_keys(lists: Lists) -> np.ndarray:
+    """A hash of each item with its user."""
+    return _hash_of(lists.values, lists.row_ids)
 
 
 class _Merger:
@@ -140,11 +140,8 @@ class _Merger:
         self._old_items, self._new_items = (numbers[vocabulary.find(each.catalog.keys)] for each in (old, new))
         forgotten = np.flatnonzero(is_used & (self._old_items < 0))
         self._old_items[forgotten] = self._known + np.arange(len(forgotten))
-        bare = {
-            "id": old.catalog.ids.take(forgotten),
-            "categories": pa.array([[]] * len(forgotten), old.catalog.categories.type),
-        }
-        self.items = pa.concat_tables([vocabulary.table.filter(~vocabulary.is_free), pa.table(bare)])
+        bare = Catalog.of_ids(old.catalog.ids.take(forgotten), vocabulary.spellings)
+        self.items = pa.concat_tables([vocabulary.table.filter(~vocabulary.is_free), bare.table])
 
     def compared(self) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch, np.ndarray, np.ndarray]]:
         """The arguments of `merged`, for all users."""
@@ -159,8 +156,7 @@ class _Merger:
         order = np.argsort(self._new_users)
         in_order = self._new_users[order]
         for some in np.split(users, range(_USERS_AT_ONCE, len(users), _USERS_AT_ONCE)):
-            places = np.searchsorted(in_order, some).clip(max=len(order) - 1)
-            is_active = in_order[places] == some
+            is_active = (places := places_in(in_order, some)) >= 0
             old = self._old.take(self._old.find_users(some)).drop_columns("user").append_column("user", pa.array(some))
             new = self._new.take(np.where(is_active, order[places], -1))
             # Counters stay as they are, although those of some days happen to look like dates.
@@ -205,10 +201,7 @@ class _Merger:
         # A forgotten item has no row that could learn.
         waits = (self._chain.split.parts(old).values > TRAIN) & (before.values < self._known)
         stages = Lists(np.where(waits, WAITING, LEARNT).astype(np.int8), before.lengths)
-        lists = {
-            "items": before.followed_by(after),
-            "stage": stages.followed_by(stages_of(new).filter(is_new)),
-        }
+        lists = {"items": before.followed_by(after), "stage": stages.followed_by(stages_of(new).filter(is_new))}
         if self.is_timed:
             times = lists["times"] = self._times(old).followed_by(self._times(new).filter(is_new))
             seconds, owners = in_seconds(times.values, self.time_format), times.row_ids
@@ -217,11 +210,9 @@ class _Merger:
                 lists = {name: Lists(each.values[order], each.lengths) for name, each in lists.items()}
         passed = Lists.from_arrow(old["passed"])
         if self._chain.has_ratings:  # the latest rating counts
-            passed = passed.filter(
-                ~np.isin(_hash_of(passed.values, passed.row_ids), _hash_of(after.values, after.row_ids))
-            )
+            passed = passed.filter(~np.isin(_pair_keys(passed), _pair_keys(after)))
         passed = passed.followed_by(Lists.from_arrow(new["passed"]))
-        lists["passed"] = passed.filter(occurrences_before(_hash_of(passed.values, passed.row_ids)) == 0)
+        lists["passed"] = passed.filter(occurrences_before(_pair_keys(passed)) == 0)
 
         idle = np.where(is_active, 0, self._forget.step + (old["idle"].to_numpy() if "idle" in old.column_names else 0))
         self.counts.update(new=int(is_new.sum()), held=int((~is_new).sum()), waiting=int(waits.sum()))

@@ -13,10 +13,10 @@ from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import CATEGORY, CLICK, HISTORY, HISTORY_CATEGORIES, ITEM, ROW_ID, USER
 from jagline.interactions._catalog import Catalog, Collector, stamp
 from jagline.interactions._categories import pairs_in
-from jagline.interactions._exclusions import Exclusions
+from jagline.interactions._filters import Exclusions
 from jagline.interactions._histories import HISTORIES, Histories, HistoryRows, in_parts
 from jagline.interactions._layouts import LogChunk
-from jagline.interactions._lists import Lists, lengths_of, positions_in
+from jagline.interactions._lists import Lists, lengths_of
 from jagline.interactions._reading import CellReader, Reading
 
 _COPIED = ("id", "user")  # columns that predictions repeat
@@ -53,7 +53,7 @@ class ExampleReader:
             fields["item"] = self._collector.add_items(fields["item"])
         keys = None if users is None else hash_text(users)[good]
         if histories is None:
-            lists = Lists(np.empty(0, np.uint64), np.zeros(good.sum(), np.int64))
+            lists = Lists.empty(int(good.sum()), np.uint64)
         else:
             histories = histories.filter(good)
             lists = Lists(self._collector.add_items(histories.flatten()), lengths_of(histories))
@@ -72,10 +72,8 @@ class ExampleReader:
         if purpose == "labelled":
             if (labels := columns.labels()) is None:
                 columns.require(CLICK)
-            return {
-                "label": pa.array(np.asarray(labels, np.float32)),
-                "item": self._cells.items(chunk, columns.require(ITEM)),
-            }
+            items = self._cells.items(chunk, columns.require(ITEM))
+            return {"label": pa.array(np.asarray(labels, np.float32)), "item": items}
         found = zip(_COPIED, (ROW_ID.find(chunk), columns.find(USER)), strict=True)
         fields = {name: chunk.text(column) if column else pa.repeat("", len(chunk)) for name, column in found}
         if purpose == "score":
@@ -111,12 +109,11 @@ def stored_rows(rows: HistoryRows) -> Iterator[pa.RecordBatch]:
 
 def copied_columns(rows: HistoryRows) -> list[str]:
     """The columns for predictions to repeat: the input's ids and users, if it has any."""
-    names = [name for name in _COPIED if name in rows.store.schema]
-    return [name for name in names if any(has_text(batch[name]) for batch in rows.store.batches([name]))]
+    return [name for name in _COPIED if name in rows.store.schema and has_text(rows.store, name)]
 
 
-def has_text(column: pa.Array) -> bool:
-    return bool(pc.max(pc.binary_length(column)).as_py())
+def has_text(store: Any, name: str) -> bool:
+    return any(pc.max(pc.binary_length(batch[name])).as_py() for batch in store.batches([name]))
 
 
 def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, metadata: Mapping[str, Any]) -> dict[str, float]:
@@ -140,8 +137,7 @@ def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, metadata: Mapping[
                 counts["item"] += is_unknown[batch["item"].to_numpy()].sum()
             elif rows.from_log:
                 distinct, owners = np.unique(numbers, return_inverse=True)
-                stored = rows.histories.items_of(distinct)
-                counts["item"] += is_unknown[stored.values[stored.starts[owners] + positions]].sum()
+                counts["item"] += is_unknown[rows.histories.items_of(distinct).at(owners, positions)].sum()
     if "user" in names and "user" in store.schema:
         counts["user"] = metadata.get("unknown_users", 0)
     return {names.get(role, role): float(count / max(1, len(store))) for role, count in counts.items()}
@@ -150,7 +146,7 @@ def unknown_shares(rows: HistoryRows, is_unknown: np.ndarray, metadata: Mapping[
 def _known_start(histories: Lists, is_unknown: np.ndarray) -> np.ndarray:
     """How many of each history's items come before its first unknown one."""
     known, unknown = histories.lengths.copy(), is_unknown[histories.values]
-    np.minimum.at(known, histories.row_ids[unknown], positions_in(histories.lengths)[unknown])
+    np.minimum.at(known, histories.row_ids[unknown], histories.positions[unknown])
     return known
 
 
@@ -163,7 +159,7 @@ def _batch(columns: dict[str, Any], history: Lists, users: np.ndarray | None) ->
 
 def prefix_keys(history: Lists) -> tuple[np.ndarray, np.ndarray]:
     """A hash of every prefix, and of each whole history: the sum of its items' hashes, seeded by their places."""
-    terms = hash_integers(history.values, positions_in(history.lengths).astype(np.uint64))
+    terms = hash_integers(history.values, history.positions.astype(np.uint64))
     sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(terms)])
     before = sums[history.starts]
     return sums[1:] - np.repeat(before, history.lengths), sums[history.starts + history.lengths] - before

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from jagline import JaglineError
 from jagline.formats import Chunk, InputFile, MemoryRows, input_files, read_lines, read_table
 from jagline.formats._keys import hash_text
-from jagline.formats._roles import ITEM
+from jagline.formats._roles import EXCLUDE, ITEM, RATING, USER
 from jagline.formats._tables import is_typed_table
 from jagline.interactions._catalog import Catalog
-from jagline.interactions._histories import excluded
-from jagline.interactions._layouts import names_for, sample_of, without_positions
-from jagline.interactions._lists import Lists
+from jagline.interactions._layouts import LogChunk, names_for, sample_of, without_positions
+from jagline.interactions._lists import Lists, lengths_of, places_in, positions_in
 from jagline.interactions._options import LogOptions
+from jagline.interactions._reading import CellReader, Reading
 from jagline.util._messages import say
 
 
@@ -41,7 +41,11 @@ class Filters:
     def hidden(self, batch: Mapping[str, Any], seen: Lists) -> Lists:
         """What each row of the batch rules out for itself. `seen` has its history, with -1 for other items."""
         seen = seen.filter((seen.values >= 0) & (not self.keep_seen))
-        return seen.followed_by(excluded(batch, self.candidates)) if "exclude" in batch else seen
+        if (keys := batch.get("exclude")) is None:
+            return seen
+        keys = keys if isinstance(keys, Lists) else Lists.from_ragged(keys)
+        numbers = self.candidates.find(keys.values).astype(np.int64)
+        return seen.followed_by(keys.with_values(numbers).filter(numbers >= 0))
 
     def left(self, hidden: np.ndarray) -> np.ndarray:
         """The candidates that remain for one row."""
@@ -53,7 +57,7 @@ class Filters:
         """For `rank`: whether each item passes `--allow` and one row's exclusions. It may be seen, or unknown."""
         passes = np.ones(len(keys), bool)
         if self._listed is not None:
-            passes &= self._listed[np.searchsorted(self._listed, keys).clip(max=len(self._listed) - 1)] == keys
+            passes &= places_in(self._listed, keys) >= 0
         if row is not None and "exclude" in row.schema.names:
             passes &= ~np.isin(keys.view(np.int64), row["exclude"].flatten().to_numpy())
         return passes
@@ -62,6 +66,55 @@ class Filters:
         """Each row's target, or -1 if it could not be recommended."""
         is_hidden = hidden.filter(hidden.values == targets[hidden.row_ids]).lengths > 0
         return np.where(self.is_allowed[targets] & ~is_hidden, targets, -1)
+
+
+class Exclusions:
+    """Makes the column `exclude`. It has items' keys and not their numbers, so that it adds nothing to a catalog."""
+
+    def __init__(self, reading: Reading, cells: CellReader) -> None:
+        self._cells, self._known = cells, reading.users
+        self._min_rating = reading.inputs.min_rating if reading.purpose == "rank" else None
+        self.has_ratings = self._min_rating is not None
+        self.lacks_ratings = self.has_ratings and reading.lacks_users  # so a user's rows must bring their own
+        self._rated: list[np.ndarray] = []  # [2, ratings]: the keys of the user and the item of the input's bad ratings
+
+    def read(self, columns: LogChunk) -> pa.Array:
+        """Each row's own list. If the rows are a log, its bad ratings are noted for `add_bad_ratings`."""
+        chunk, spellings = columns.chunk, self._cells.spellings
+        user, item, rating = map(columns.find, (USER, ITEM, RATING))
+        if self._min_rating is not None and user and item and rating:
+            users, items = spellings.users.ids(chunk, user), spellings.items.ids(chunk, item)
+            is_bad = (chunk.numbers(rating) < self._min_rating) & (pc.binary_length(users).to_numpy() > 0)
+            self._rated.append(np.stack([hash_text(users), hash_text(items)])[:, is_bad & chunk.usable])
+        elif self.lacks_ratings:
+            problem = "does not know what they rated below --min-rating. List those items, or none, in exclude"
+            columns.require_beside_user(EXCLUDE.find(chunk), "exclude", problem)
+        if name := EXCLUDE.find(chunk):
+            return keys_of(self._cells.histories(chunk, name))
+        return Lists.empty(len(chunk)).to_arrow()
+
+    def add_bad_ratings(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Add to each row what its user, whose key is its `group`, rated badly. Call it once all input is read."""
+        if not self.has_ratings:
+            return rows
+        lists, users = Lists.from_arrow(rows["exclude"]), rows["group"].to_numpy().view(np.uint64)
+        if self._known is not None:
+            numbers = self._known.find_users(users, rows["user"] if self._cells.spellings.has_older_ids else None)
+            passed = self._known.items_of(numbers, "passed")
+            lists = lists.followed_by(passed.with_values(self._known.catalog.keys[passed.values].view(np.int64)))
+        if self._rated:
+            lists = lists.followed_by(self._rated_in_input(users))
+        return rows.set_column(rows.schema.get_field_index("exclude"), "exclude", lists.to_arrow())
+
+    @cached_property
+    def _by_user(self) -> np.ndarray:
+        return np.unique(np.concatenate(self._rated, axis=1), axis=1)
+
+    def _rated_in_input(self, users: np.ndarray) -> Lists:
+        raters, items = self._by_user
+        starts, stops = (np.searchsorted(raters, users, side) for side in ("left", "right"))
+        counts = stops - starts
+        return Lists(items[np.repeat(starts, counts) + positions_in(counts)].view(np.int64), counts)
 
 
 def read_allowed(allow: Any, candidates: Catalog, inputs: LogOptions) -> np.ndarray:
@@ -118,3 +171,8 @@ def _column(file: InputFile, names: list[str]) -> Iterator[tuple[Chunk, str]]:
     for chunk in chunks:
         only = next(iter(chunk.columns)) if len(chunk.columns) == 1 else None
         yield chunk, chunk.find(*names) or only or chunk.require("item", remedy="Give its column of items that name")
+
+
+def keys_of(ids: pa.Array) -> pa.Array:
+    """Lists of ids as lists of their keys, which are signed so that torch takes them."""
+    return Lists(hash_text(ids.flatten()).view(np.int64), lengths_of(ids)).to_arrow()

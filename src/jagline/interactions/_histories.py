@@ -14,7 +14,7 @@ no history, and are never drawn as that user's negatives. `times` are in the log
 `_chain` has the columns that a continued run adds.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,7 @@ from jagline.formats import BadRows
 from jagline.formats._chunk import Chunk
 from jagline.formats._keys import hash_text
 from jagline.interactions._catalog import Catalog, open_store
-from jagline.interactions._lists import Lists, is_list, lengths_of, positions_in
+from jagline.interactions._lists import Lists, is_list, lengths_of, places_in, positions_in
 from jagline.loading._derived import derived
 from jagline.loading._memory_store import MemoryStore
 
@@ -61,8 +61,7 @@ class Histories:
         if (column := self.catalog.spellings.time) and not column.format.calendar:
             return column.format
         first = next(
-            (times for batch in self.store.batches(["times"]) if len(times := batch["times"].flatten())),
-            pa.array([0.0]),
+            filter(len, (batch["times"].flatten() for batch in self.store.batches(["times"]))), pa.array([0.0])
         )
         return TimeFormat.of(ColumnSample.of(_as_chunk(first[:SAMPLE_ROWS]), "date"), named=True) or TimeFormat()
 
@@ -72,8 +71,8 @@ class Histories:
 
     def find_users(self, keys: np.ndarray, spelt: pa.Array | None = None) -> np.ndarray:
         """The number of each user's history, or -1. An earlier release kept ids such as `7.00` as they were `spelt`."""
-        places = np.minimum(np.searchsorted(self.users, keys), len(self.users) - 1)
-        return np.where(self.users[places] == keys, places, -1 if spelt is None else self.find_users(hash_text(spelt)))
+        places = places_in(self.users, keys)
+        return places if spelt is None else np.where(places < 0, places_in(self.users, hash_text(spelt)), places)
 
     def items_of(self, numbers: np.ndarray, column: str = "items") -> Lists:
         """The items of these histories. Unlike `fetch`, this reads through Arrow, so serving needs no torch."""
@@ -156,15 +155,6 @@ class FitTransform:
         return (self.train if ctx.training or self.valid is None else self.valid)(batch, ctx)
 
 
-def excluded(batch: Mapping[str, Any], candidates: Catalog) -> Lists:
-    """For each row of a batch, the numbers of the `candidates` that must not be recommended."""
-    if (keys := batch.get("exclude")) is None:
-        return Lists(np.empty(0, np.int64), np.zeros(len(batch["position"]), np.int64))
-    keys = keys if isinstance(keys, Lists) else Lists.from_ragged(keys)
-    numbers = candidates.find(keys.values).astype(np.int64)
-    return Lists(numbers, keys.lengths).filter(numbers >= 0)
-
-
 def in_parts(store: jl.Store, columns: list[str] | None = None, rows: int = 4096) -> Iterator[pa.RecordBatch]:
     """Read a store in small batches, which bounds the memory of work that expands each history."""
     for batch in store.batches(columns):
@@ -180,6 +170,17 @@ def prefixes(store: jl.Store, numbers: np.ndarray, lengths: np.ndarray | None = 
     """These histories, whole or cut to their first `lengths` items."""
     distinct, places = np.unique(numbers, return_inverse=True)
     return fetch(store, distinct, "items").take(places, None if lengths is None else lengths.astype(np.int64))
+
+
+def target_times(store: jl.Store, rows: np.ndarray) -> np.ndarray:
+    """When the targets of these rows of a log happened, in seconds. NaN if the log has no dates."""
+    histories = HistoryRows.of(store).histories
+    if "times" not in histories.store.schema or not histories.time_format.calendar:
+        return np.full(len(rows), np.nan)
+    batch = jl.take(store, rows, columns=["history", "position"])
+    numbers, owners = np.unique(batch["history"].numpy(), return_inverse=True)
+    times = fetch(histories.store, numbers, "times").at(owners, batch["position"].numpy())
+    return in_seconds(times, histories.time_format)
 
 
 def training_ends(rows: HistoryRows) -> np.ndarray:
@@ -207,9 +208,8 @@ def moment_in(histories: Histories, flag: str, text: str | None, time_format: st
     if "times" not in histories.store.schema:
         raise jl.JaglineError(f"{flag} needs a log with times; if it has such a column, pass --time-column")
     stored, column = histories.time_format, histories.catalog.spellings.time
-    moment = replace(
-        stored, pattern=time_format or stored.pattern, order=column.format.order if column else None
-    ).moment(flag, text)
+    order = column.format.order if column else None
+    moment = replace(stored, pattern=time_format or stored.pattern, order=order).moment(flag, text)
     first, last, cut = np.inf, -np.inf, np.inf
     for batch in histories.store.batches(["times"]):
         seconds, times = histories.seconds(batch), batch["times"].flatten().to_numpy()
@@ -241,6 +241,5 @@ def in_seconds(times: np.ndarray, format: TimeFormat) -> np.ndarray:
 
 
 def _as_chunk(times: pa.Array) -> Chunk:
-    return Chunk(
-        file="the store", format="arrow", columns={"date": times}, lines=np.arange(len(times)), bad_rows=BadRows()
-    )
+    lines = np.arange(len(times))
+    return Chunk(file="the store", format="arrow", columns={"date": times}, lines=lines, bad_rows=BadRows())

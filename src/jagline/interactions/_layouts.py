@@ -403,12 +403,8 @@ def _nonsense(layout: FileLayout, size: int, *, labelled: bool) -> str | None:
     rows = (chunk.lists("item") if layout.kind == "log" else chunk.lists("history", " ")).to_pylist()
     problem = {"log": _is_no_log, "sequences": _is_a_table}.get(layout.kind, lambda *_: None)(chunk, users, rows)
     events = [(user, item) for user, row in zip(users, rows, strict=True) for item in row[:2]]
-    if (
-        not problem
-        and labelled
-        and len(users) >= 5
-        and len(set(events) if layout.kind == "log" else events) <= len(set(users))
-    ):
+    count = len(set(events) if layout.kind == "log" else events)
+    if not problem and labelled and len(users) >= 5 and count <= len(set(users)):
         problem = "no user would have two items"
     name = {"log": ", ".join(chunk.columns), "rows": "Paddle's rows"}.get(layout.kind, layout.kind)
     return problem and f"{name}, since {problem}"

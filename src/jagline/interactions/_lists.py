@@ -1,5 +1,6 @@
 """Lists of numbers as two numpy arrays, for packing and transforms, which need no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -28,6 +29,10 @@ class Lists:
     @classmethod
     def empty(cls, rows: int, dtype: type = np.int64) -> Self:
         return cls(np.empty(0, dtype), np.zeros(rows, np.int64))
+
+    @classmethod
+    def joined(cls, rows: Sequence[np.ndarray]) -> Self:
+        return cls(np.concatenate(rows), np.array(list(map(len, rows))))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -67,8 +72,11 @@ class Lists:
 
     def where(self, mask: np.ndarray, others: "Lists") -> "Lists":
         """Each row from these lists where `mask` is true, and otherwise from `others`."""
-        both = Lists(np.concatenate([self.values, others.values]), np.concatenate([self.lengths, others.lengths]))
-        return both.take(np.where(mask, 0, len(self)) + np.arange(len(self)))
+        return self.above(others).take(np.where(mask, 0, len(self)) + np.arange(len(self)))
+
+    def above(self, others: "Lists") -> "Lists":
+        """These rows, and then those of `others`."""
+        return Lists(np.concatenate([self.values, others.values]), np.concatenate([self.lengths, others.lengths]))
 
     def followed_by(self, others: "Lists") -> "Lists":
         """Each row's values, and then those of the same row of `others`."""
@@ -78,7 +86,7 @@ class Lists:
     def padded(self, fill: int) -> np.ndarray:
         """int64 [rows, longest, ...], at least one entry wide."""
         padded = np.full((len(self), max(1, self.lengths.max(initial=0)), *self.values.shape[1:]), fill, np.int64)
-        padded[self.row_ids, positions_in(self.lengths)] = self.values
+        padded[self.row_ids, self.positions] = self.values
         return padded
 
     def latest(self, most: int | np.ndarray) -> "Lists":

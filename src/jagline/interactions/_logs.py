@@ -92,10 +92,8 @@ class EventReader:
         """Each row is a history of its own that ends in its item. Rows with the label 0 are left out."""
         chunk = columns.chunk
         self._note_timing(chunk.file, timed=False)
-        lists, items = (
-            self._cells.histories(chunk, columns.require(HISTORY)),
-            self._cells.items(chunk, columns.require(ITEM)),
-        )
+        lists = self._cells.histories(chunk, columns.require(HISTORY))
+        items = self._cells.items(chunk, columns.require(ITEM))
         kept = (True if (labels := columns.labels()) is None else labels) & chunk.usable
         lists = lists.filter(kept)
         users = self._own_users(chunk.lines[kept])
@@ -167,9 +165,8 @@ class HistoryMaker:
             lists["file"] = Lists(files, lists["items"].lengths)
         if self.kept_as is not None:
             lists["times"] = Lists(in_own_unit(events["time"][wanted], self.kept_as), lists["items"].lengths)
-        return pa.record_batch(
-            {"user": events["user"][first]} | {name: each.to_arrow() for name, each in lists.items()}
-        )
+        columns = {name: each.to_arrow() for name, each in lists.items()}
+        return pa.record_batch({"user": events["user"][first]} | columns)
 
     def refuse_overlap(self, name: str) -> None:
         """Joined end to end, rows that repeat a history would put each held-out item among the training items."""
@@ -184,9 +181,8 @@ class HistoryMaker:
         seconds = np.flatnonzero(events["follows"])  # the second event of each pair
         opens = ~events["follows"][seconds - 1]
         if len(seconds) and (further := int((~is_first(events["user"][seconds[opens]])).sum())):
-            pairs = hash_integers(
-                events["item"][seconds], hash_integers(events["item"][seconds - 1], events["user"][seconds])
-            )
+            firsts = hash_integers(events["item"][seconds - 1], events["user"][seconds])
+            pairs = hash_integers(events["item"][seconds], firsts)
             order = np.argsort(pairs, kind="stable")
             once_a_row = pairs[order][is_first(pairs[order], np.cumsum(opens)[order])]
             self._overlapping_rows += int(np.isin(pairs[opens], once_a_row[~is_first(once_a_row)]).sum())

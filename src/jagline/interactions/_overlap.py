@@ -12,7 +12,7 @@ import numpy as np
 from jagline.formats._keys import hash_integers
 from jagline.interactions._examples import prefix_keys
 from jagline.interactions._histories import Histories
-from jagline.interactions._lists import Lists, is_first, occurrences_before, positions_in
+from jagline.interactions._lists import Lists, is_first, occurrences_before, places_in
 
 _BASE = 0x9E3779B97F4A7C15  # of the rolling hash; it is odd, so no power of it is 0
 _INSIDE_IN_OLD_FILE, _TELLING_IN_OLD_FILE = 0.9, 0.2  # shares of a file's segments
@@ -55,7 +55,7 @@ class Overlaps:
                 counts = np.where((files == file) & (overlap >= _LONG), overlap, counts)
             if inside >= _INSIDE_IN_OLD_FILE * total and telling >= _TELLING_IN_OLD_FILE * total:  # an older day's file
                 counts = np.where((files == file) & is_inside, segments.lengths, counts)
-        return positions_in(segments.lengths) < np.repeat(counts, segments.lengths)
+        return segments.positions < np.repeat(counts, segments.lengths)
 
 
 def is_beyond_chance(share: float, chance: float) -> bool:
@@ -92,9 +92,9 @@ def _matches(texts: Lists, patterns: Lists) -> tuple[np.ndarray, np.ndarray, np.
     powers = np.cumprod(np.full(1 + max(texts.lengths.max(initial=0), patterns.lengths.max(initial=0)), _BASE, "u8"))
 
     def sums(lists: Lists) -> np.ndarray:
-        return np.cumsum(np.append(np.uint64(0), hash_integers(lists.values) * powers[positions_in(lists.lengths)]))
+        return np.cumsum(np.append(np.uint64(0), hash_integers(lists.values) * powers[lists.positions]))
 
-    rows, starts = texts.row_ids, positions_in(texts.lengths)
+    rows, starts = texts.row_ids, texts.positions
     lengths = np.minimum(texts.lengths[rows] - starts, patterns.lengths[rows])
     in_text, in_pattern, here, there = sums(texts), sums(patterns), np.arange(len(rows)), patterns.starts[rows]
     shifted = (in_pattern[there + lengths] - in_pattern[there]) * powers[starts]
@@ -109,11 +109,11 @@ def users_by_start(old: Histories, new: Histories) -> np.ndarray:
     wholes, found = wholes[order], []
     for lists in new.item_keys():
         prefixes = prefix_keys(lists)[0]
-        is_old = wholes[np.searchsorted(wholes, prefixes).clip(max=len(wholes) - 1)] == prefixes
+        is_old = places_in(wholes, prefixes) >= 0
         longest = np.zeros((2, len(lists)), np.uint64)  # for each history, the key and the length of its old start
         rows = lists.row_ids[is_old]
         last = np.flatnonzero(is_old)[np.roll(is_first(rows), -1)]
-        longest[:, np.unique(rows)] = prefixes[last], positions_in(lists.lengths)[last] + 1
+        longest[:, np.unique(rows)] = prefixes[last], lists.positions[last] + 1
         found.append(longest)
     starts, lengths = np.concatenate(found, axis=1)
     places = np.searchsorted(wholes, starts) + occurrences_before(starts)  # equal histories are taken one by one

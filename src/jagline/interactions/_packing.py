@@ -22,7 +22,7 @@ from jagline.formats._roles import EXCLUDE, HISTORY, ITEM, USER
 from jagline.interactions._catalog import Catalog, Collector, Spellings, stamp
 from jagline.interactions._categories import read_categories
 from jagline.interactions._examples import ExampleReader, as_rows, write_histories
-from jagline.interactions._exclusions import Exclusions, keys_of
+from jagline.interactions._filters import Exclusions, keys_of
 from jagline.interactions._histories import HISTORIES, ITEMS, Histories, HistoryRows, RowsInMemory, rows_of_log
 from jagline.interactions._layouts import Kind, LogChunk, names_for
 from jagline.interactions._lists import Lists, lengths_of

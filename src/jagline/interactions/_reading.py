@@ -197,12 +197,8 @@ class ChunkReader:
         if chunk.has_header:
             # A column without a name, such as the index that pandas writes, cannot be a misspelt one.
             names = [name for name in chunk.columns if not is_position(name) and name != "Unnamed: 0"]
-            expected = [
-                *map(columns.find, ROLES),
-                ROW_ID.find(chunk),
-                *times,
-                *map(chunk.find, self._reading.other_columns),
-            ]
+            expected = [*map(columns.find, ROLES), ROW_ID.find(chunk), *times]
+            expected += map(chunk.find, self._reading.other_columns)
             expected += [EXCLUDE.find(chunk)] if self._reading.purpose == "rank" else []
             self._source.note_columns(chunk, names, expected=expected)
         if self._source.scoring:
@@ -329,10 +325,8 @@ class CellReader:
         chunk, (item, history, user) = columns.chunk, map(columns.find, (ITEM, HISTORY, USER))
         items, found = _sample(chunk, item) if item else ColumnSample(""), self.spellings
         if history:
-            sample, marks = (
-                _sample(chunk, history, _SAMPLED_HISTORIES),
-                marks_outside(items.cells, most_spaced=_MOST_SPACED),
-            )
+            sample = _sample(chunk, history, _SAMPLED_HISTORIES)
+            marks = marks_outside(items.cells, most_spaced=_MOST_SPACED)
             separator = "" if sample.holds_lists else separator_of(sample, marks)
             self._separators = separator or marks
             if not self._is_settled:

@@ -168,7 +168,7 @@ def stages_of(histories: pa.RecordBatch) -> Lists:
 def _after_last(lists: Lists, mask: np.ndarray) -> np.ndarray:
     """For each row, the position after its last value for which `mask` is true, or 0."""
     after = np.zeros(len(lists), np.int64)
-    np.maximum.at(after, lists.row_ids[mask], positions_in(lists.lengths)[mask] + 1)
+    np.maximum.at(after, lists.row_ids[mask], lists.positions[mask] + 1)
     return after
 
 

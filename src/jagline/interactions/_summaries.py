@@ -11,7 +11,7 @@ import numpy as np
 from jagline.formats._keys import hash_integers
 from jagline.interactions._lists import is_first, places_in
 
-_FEWEST = 20  # users or items; fewer may agree with the log by chance
+_FEWEST = 30  # users or items; fewer may agree with the log by chance
 _TOTAL = "total|lifetime|revenue|turnover|sales|sold|spen[dt]|orders|purchases|buyers|views|clicks|plays|popularity|ltv"
 _KNOWN_BEFORE = "prev|prior|before|past|last|initial|start|forecast|plan|expected|price|[0-9]"
 

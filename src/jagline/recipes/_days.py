@@ -4,11 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-import jagline as jl
-from jagline.interactions._histories import HistoryRows, fetch
-from jagline.recipes.panels import Sample, Table
+from jagline.recipes.panels import Table
 
 _PERIODS = {"day": "D", "month": "M", "year": "Y"}
 _MOST_PERIODS = 100
@@ -29,16 +26,3 @@ def scores_by_day(
                 title=f"Scores by {noun}", note=f"{note} Times are in UTC.", columns=[noun, *scores[0]], rows=rows
             )
             return
-
-
-def target_times(sample: Sample, rows: np.ndarray) -> np.ndarray:
-    """When the targets of these rows of a log happened, in seconds. NaN if the log has no dates."""
-    histories = HistoryRows.of(sample.store).histories
-    if "times" not in histories.store.schema or not histories.time_format.calendar:
-        return np.full(len(rows), np.nan)
-    batch = jl.take(sample.store, rows, columns=["history", "position"])
-    numbers, owners = np.unique(batch["history"].numpy(), return_inverse=True)
-    times = fetch(histories.store, numbers, "times")
-    return histories.seconds(
-        pa.record_batch({"times": [times.values[times.starts[owners] + batch["position"].numpy()]]})
-    )

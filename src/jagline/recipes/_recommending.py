@@ -1,5 +1,6 @@
 """What the tasks that recommend from a history share: repeats, popularity for new users, and the filters."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +12,20 @@ import pyarrow as pa
 import jagline as jl
 from jagline.formats._roles import is_position
 from jagline.interactions._catalog import Catalog, open_store
+from jagline.interactions._examples import unknown_shares
 from jagline.interactions._filters import Filters, read_allowed
 from jagline.interactions._histories import HISTORIES, Histories, HistoryRows
-from jagline.interactions._popularity import POPULARITY, Popularity
-from jagline.interactions._repeats import OwnItems, Repeats
+from jagline.interactions._lists import Lists
+from jagline.interactions._popularity import POPULARITY, OwnItems, Popularity, Repeats
 from jagline.interactions._split import NEW, known_rows
 from jagline.loading._derived import derived
 from jagline.pipeline._task import Encoded, OptionsT
 from jagline.recipes import Data, Setup, Task
 from jagline.recipes._histories import Interactions
+from jagline.recipes._stores import whole_column
 from jagline.util._messages import say
 
+TOP_SCHEMA = {"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()}
 InteractionsT = TypeVar("InteractionsT", bound=Interactions)
 
 
@@ -31,6 +35,8 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
     Attributes:
         popularity: None for a run up to jagline 0.2, whose model makes a new user's list too.
     """
+
+    _answer_columns, _reads_any_store = (), True
 
     def __init__(
         self, preprocessor: InteractionsT, options: OptionsT, run: jl.Run | None = None, scoring: Any = None
@@ -61,7 +67,9 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
 
     def study_training_rows(self, train: HistoryRows, data: Data) -> None:
         """Settle the options, and count the items. Each run of a chain decides anew, from all of the chain's rows."""
-        options = options_to_keep(self.options, train.store, data.resumed)
+        options, vocabulary = options_to_keep(self.options, train.store, data.resumed), self.preprocessor.vocabulary
+        if data.init and (new := int((vocabulary.find(train.histories.catalog.keys) < 0).sum())):
+            say(f"{new:,} items are new to the run of --init, and count as unknown")
         earlier = data.resumed or data.continued
         recorded = Repeats.recorded_in(earlier) if earlier else Repeats()
         given = recorded.given if options.keep_seen is None else options.keep_seen
@@ -75,7 +83,7 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
             return
         say(describe_repeats(self.repeats))
 
-        vocabulary, histories, before = self.preprocessor.vocabulary, train.histories, earlier_histories(data)
+        histories, before = train.histories, earlier_histories(data)
 
         def batches() -> list[pa.RecordBatch]:
             columns = asdict(Popularity.count(train, vocabulary, before))
@@ -91,8 +99,16 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
             return
         self.popularity, self._files = Popularity.stored_in(store := open_store(path)), {POPULARITY: path}
         if self.repeats.weight:
-            demand = np.concatenate([batch["demand"].to_numpy() for batch in store.batches(["demand"])])
-            self.own_items = OwnItems(self.repeats.weight, np.pad(demand, 1).astype(np.float32))
+            self.own_items = OwnItems(self.repeats.weight, np.pad(whole_column(store, "demand"), 1).astype(np.float32))
+
+    def unknown_in(self, rows: HistoryRows, metadata: Mapping[str, Any]) -> Callable[[], dict[str, float]]:
+        """Say what the model does not know in these rows, and return `Encoded.unknown`. `metadata` is from packing."""
+        is_unknown = self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0
+        if unknown := int(is_unknown.sum()):
+            say(f"unknown items: {unknown:,}; they are scored by their categories, if the rows or --items give any")
+        if users := metadata.get("unknown_users"):
+            say(f"rows with an unknown user: {users:,}; their history is empty")
+        return lambda: unknown_shares(rows, is_unknown, metadata)
 
     def learnt_share(self, encoded: Encoded) -> float:
         chain = self.preprocessor.chain  # which an export without histories lacks
@@ -100,11 +116,22 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
 
     def with_records(self, setup: Setup) -> Setup:
         """The setup, with what scoring will read from the run."""
-        return replace(
-            setup,
-            files={**setup.files, **self._files},
-            settings={**setup.settings, "repeats": asdict(self.repeats)},
-        )
+        settings = {**setup.settings, "repeats": asdict(self.repeats)}
+        return replace(setup, files={**setup.files, **self._files}, settings=settings)
+
+
+def top_columns(
+    rows: pa.RecordBatch, copied: Iterable[str], start: int, best: Lists, scores: np.ndarray, catalog: Catalog
+) -> dict[str, Any]:
+    """What `predict` writes for a batch whose first row has the number `start`. `best` has numbers in `catalog`."""
+    owners = best.row_ids
+    return {
+        "row": start + owners,
+        **{name: rows[name].take(owners) for name in copied},
+        "rank": best.positions + 1,
+        "item": catalog.ids.take(best.values),
+        "score": scores.astype(np.float64),
+    }
 
 
 def earlier_histories(data: Data) -> Histories | None:

@@ -39,10 +39,10 @@ class Expander:
 
         expanded = self._expanded(batch, lambda numbers: fetch(self._histories, numbers, "items"), ctx)
         for name, column in expanded.items():
-            if column is not None:
-                expanded[name] = (
-                    column.to_ragged() if isinstance(column, Lists) else torch.as_tensor(column, device="cpu")
-                )
+            if isinstance(column, Lists):
+                expanded[name] = column.to_ragged()
+            elif column is not None:
+                expanded[name] = torch.as_tensor(column, device="cpu")
         return expanded
 
     def arrays(self, batch: Batch, histories: Histories) -> Batch:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._histories import HistoryRows, fetch, in_parts
-from jagline.interactions._repeats import OwnItems, own_weights
+from jagline.interactions._popularity import OwnItems, own_weights
 from jagline.loading._ragged import _is_exporting
 from jagline.nn._attention import pool_finite
 from jagline.recipes.din._options import Options

@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import jagline as jl
 from jagline.features._spelling import as_lists
+from jagline.features._targets import sigmoid
 from jagline.interactions._catalog import UNKNOWN, Catalog
-from jagline.interactions._histories import HistoryRows
+from jagline.interactions._histories import HistoryRows, target_times
 from jagline.interactions._lists import Lists
 from jagline.nn._cpu_math import suits_kernels
 from jagline.pipeline._scorer import Scorer
-from jagline.recipes._days import scores_by_day, target_times
+from jagline.recipes._days import scores_by_day
 from jagline.recipes._histories import VOCABULARY
+from jagline.recipes._recommending import top_columns
 from jagline.recipes.din._batches import Batch, Expander
-from jagline.recipes.din._model import Embedded, InterestModel
+from jagline.recipes.din._model import InterestModel
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._shortlists import CatalogModel
 from jagline.recipes.din._top import TopItems, in_blocks
@@ -37,19 +39,19 @@ def best_items(scorer: Scorer, top: TopItems, encoded: Any, explain: int) -> Ite
         return expander(batch, ctx) | {"hidden": top.hidden(batch, histories).to_ragged()}
 
     for rows, found in scorer.stream(replace(encoded, transform=with_hidden), Ranker(scorer.model, top, explain)):
-        best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"].values)
-        yield top.columns(rows, encoded.copied, start, best, found["logit"].values) | {
+        best, because = Lists.from_ragged(found["item"]), Lists.from_ragged(found["because"])
+        yield top_columns(rows, encoded.copied, start, best, sigmoid(found["logit"]), top.filters.candidates) | {
             "because": as_lists(histories.catalog.ids.take(because.values), because.lengths),
-            "weights": Lists(found["weights"].values.values.double().numpy().round(6), because.lengths).to_arrow(),
+            "weights": because.with_values(found["weights"].double().numpy().round(6)).to_arrow(),
         }
         start += len(rows)
 
 
 class Ranker(nn.Module):
-    """Scores every item of the vocabulary against each history, with nothing approximated.
+    """Scores every item of the vocabulary against each history, with nothing approximated. The outputs are:
 
-    The outputs are `Ragged` over the rows, with an entry for each rank: `item`, its number in the vocabulary; `logit`;
-    and the lists `because`, of the history's heaviest items by their numbers in its catalog, and `weights`.
+    item, logit        a Ragged of each row's best items, by their numbers in the vocabulary, and their logits
+    because, weights   for each of those, a Ragged of the history's heaviest items in its catalog, and their weights
     """
 
     def __init__(self, model: InterestModel, top: TopItems, explain: int) -> None:
@@ -57,51 +59,43 @@ class Ranker(nn.Module):
         self.model, self._top, self._explain = model, top, explain
         self._items, self._categories = torch.from_numpy(top.items.items), top.items.categories.to_ragged()
 
-    def forward(self, batch: dict[str, Any]) -> dict[str, jl.Ragged]:
-        device = batch["items"].device
+    def forward(self, batch: Batch) -> dict[str, Any]:
+        device, top = batch["items"].device, self._top
         everything = self.model.embed(self._items.to(device), self._categories.to(device))
-        embedded, counts = self.model.embed(batch["items"], batch["categories"]), batch["categories"].lengths
-        found = [
-            self._rank(everything, embedded.pick(places), places, left, counts[places])
-            for places, left in zip(batch["history"], self._contenders(batch, everything, embedded), strict=True)
-        ]
-        items, logits, places, weights = zip(*found, strict=True)
-        ranks = torch.tensor([len(best) for best in items])
-        listed = torch.tensor([each.shape[1] for each in places]).repeat_interleave(ranks)
-        because = batch["numbers"][torch.cat([each.flatten() for each in places])]
-        columns = {
-            "item": torch.cat(items),
-            "logit": torch.cat(logits),
-            "because": jl.Ragged.from_lengths(because, listed),
-            "weights": jl.Ragged.from_lengths(torch.cat([each.flatten() for each in weights]), listed),
-        }
-        return {name: jl.Ragged.from_lengths(column, ranks) for name, column in columns.items()}
+        embedded = self.model.embed(batch["items"], batch["categories"])
+        arrays: Batch = {name: Lists.from_ragged(batch[name].to("cpu")) for name in ("history", "categories", "hidden")}
+        arrays |= {name: batch[name].cpu().numpy() for name in ("items", "numbers")}
 
-    def _contenders(self, batch: Batch, everything: Embedded, embedded: Embedded) -> Iterator[np.ndarray]:
-        lists = {name: Lists.from_ragged(batch[name].to("cpu")) for name in ("history", "categories", "hidden")}
-        model = vectors = None
-        if self._top.uses_kernel and suits_kernels(embedded.vectors):
+        def score(places: np.ndarray, numbers: np.ndarray, output: int = 0) -> np.ndarray:
+            """The candidates' logits, or for the output 1 their weights."""
+            entries, candidates = (torch.from_numpy(each).to(device) for each in (places, numbers))
+            found = self.model.score_shared(embedded.pick(entries), everything.pick(candidates))
+            return found[output].float().cpu().numpy()
+
+        shortlists = vectors = None
+        if top.uses_kernel and suits_kernels(embedded.vectors):
             tensors = embedded.vectors, everything.vectors, everything.biases, self.model.dense_weights()
-            vectors, *arrays = (each.numpy(force=True) for each in tensors)
-            model = CatalogModel(self._top.options, *arrays)
-        return self._top.contenders(lists | {"items": batch["items"].cpu().numpy()}, lists["hidden"], model, vectors)
+            vectors, *operands = (each.numpy(force=True) for each in tensors)
+            shortlists = CatalogModel(top.options, *operands)
+        best, logits = top.best(arrays, score, shortlists, vectors)
 
-    def _rank(
-        self, everything: Embedded, history: Embedded, places: Tensor, left: np.ndarray, category_counts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        def score(items: np.ndarray) -> tuple[Tensor, Tensor]:
-            return self.model.score_shared(history, everything.pick(torch.from_numpy(items).to(places.device)))
-
-        is_new = self._top.is_new_user(history.table_rows, category_counts)
-        logits_of = None if is_new else lambda items: score(items)[0].float().cpu().numpy()
-        best, logits = self._top.best(left, logits_of, len(places))
-        weights = history.biases.new_zeros(len(best), 0)  # no item of the history explains a popular one
-        if len(best) and not is_new:
-            weights = torch.cat([score(block)[1] for block in in_blocks(best, len(places))])
-        # Unnormalised weights can be negative, and negative weights matter as much.
-        heaviest = weights.abs().argsort(dim=1, descending=True, stable=True)[:, : self._explain or None]
-        on_device = (torch.from_numpy(array).to(places.device) for array in (best, logits))
-        return *on_device, places[heaviest], weights.gather(1, heaviest)  # type: ignore[return-value]
+        because, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+        is_popular = top.is_new_user(arrays) & (top.new_user_logits is not None)  # which no item of a history explains
+        for row in np.flatnonzero(~is_popular):
+            places = arrays["history"].take([row]).values
+            for block in in_blocks(best.take([row]).values, len(places)):
+                found = score(places, block, output=1)
+                # Unnormalised weights can be negative, and negative weights matter as much.
+                heaviest = np.argsort(-np.abs(found), axis=1, kind="stable")[:, : self._explain or None]
+                because.append(arrays["numbers"][places[heaviest]].ravel())
+                weights.append(np.take_along_axis(found, heaviest, 1).ravel())
+        listed = arrays["history"].lengths.clip(0, self._explain or None) * ~is_popular
+        return {
+            "item": best.to_ragged(),
+            "logit": torch.from_numpy(logits),
+            "because": Lists(np.concatenate(because), listed.repeat(best.lengths)).to_ragged(),
+            "weights": torch.from_numpy(np.concatenate(weights)),
+        }
 
 
 def panels(sample: Sample) -> Iterator[Panel]:
@@ -117,7 +111,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
 
 
 def _by_day(sample: Sample, expander: Any) -> Iterator[Table]:
-    if np.isfinite(times := target_times(sample, rows := sample.pick(_ROWS_BY_DAY))).any():
+    if np.isfinite(times := target_times(sample.store, rows := sample.pick(_ROWS_BY_DAY))).any():
         logits = sample.predict(rows, transform=expander)[:, 0].numpy()
         labels = jl.take(sample.store, rows, columns=["label"])["label"].numpy()
         note = f"On {len(rows):,} rows."

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jagline.exporting._form import _threads
-from jagline.interactions._lists import Lists, distinct_and_places, positions_in
+from jagline.interactions._lists import Lists, distinct_and_places, places_in, positions_in
 from jagline.recipes.din._options import Options
 from jagline.util._exp2 import LOG2_E, exp2
 from jagline.util._jit import CACHE_LINE, inner_kernel, kernel, pointer
@@ -63,7 +63,7 @@ class CatalogModel:
         """
         distinct, places = distinct_and_places(histories.values)
         attention, head, by_item, age_terms = self._operands(vectors[distinct])
-        ages = np.repeat(histories.lengths, histories.lengths) - positions_in(histories.lengths)
+        ages = histories.ages + 1
         priors = age_terms[np.frexp(ages * ages)[1].clip(max=len(age_terms)) - 1]  # the steps of `CandidateAttention`
         entries = np.append(histories.starts, len(places)), places, priors
         rows, threads = len(histories), _threads()
@@ -114,17 +114,13 @@ class _Best:
 
     def __init__(self, rows: int, top: int, hidden: Lists, items: int) -> None:
         self.rows, self.items, self._logits = np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32)
-        self._top, self._size, self._hidden = (
-            top,
-            items,
-            np.sort(np.append(hidden.row_ids * items + hidden.values, rows * items)),
-        )
+        self._top, self._size = top, items
+        self._hidden = np.sort(np.append(hidden.row_ids * items + hidden.values, rows * items))  # never empty
         self._to_beat = np.full((rows, 1), np.nan, np.float32)  # nothing, until a row has `top` items
 
     def add(self, items: np.ndarray, logits: np.ndarray) -> None:
         rows, columns = np.nonzero(~(logits <= self._to_beat))
-        keys = rows * self._size + items[columns]
-        is_shown = self._hidden[np.searchsorted(self._hidden, keys)] != keys
+        is_shown = places_in(self._hidden, rows * self._size + items[columns]) < 0
         rows, columns = rows[is_shown], columns[is_shown]
         items, logits = np.append(self.items, items[columns]), np.append(self._logits, logits[rows, columns])
         rows = np.append(self.rows, rows)

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features._targets import Binary, Target, sigmoid
-from jagline.interactions._catalog import UNKNOWN, TableRows, new_rows
-from jagline.interactions._examples import copied_columns, unknown_shares
+from jagline.interactions._catalog import TableRows, new_rows
+from jagline.interactions._examples import copied_columns
 from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
@@ -23,24 +23,13 @@ from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import Interactions
 from jagline.recipes._hold_out import PairHoldOut
-from jagline.recipes._recommending import RecommendingTask
+from jagline.recipes._recommending import TOP_SCHEMA, RecommendingTask
 from jagline.recipes.din._batches import Expander
-from jagline.recipes.din._candidates import rank_candidates
 from jagline.recipes.din._options import Options
-from jagline.recipes.din._top import ExportRanker, TopItems, rows_at_once
-from jagline.util._messages import say
+from jagline.recipes.din._top import ExportRanker, TopItems, rank_candidates, rows_at_once
 
 _SCORING_BATCH = 2048
-_RANKED = pa.schema(
-    {
-        "row": pa.int64(),
-        "rank": pa.int64(),
-        "item": pa.string(),
-        "score": pa.float64(),
-        "because": pa.list_(pa.string()),
-        "weights": pa.list_(pa.float64()),
-    }
-)
+_RANKED = pa.schema(TOP_SCHEMA | {"because": pa.list_(pa.string()), "weights": pa.list_(pa.float64())})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +43,6 @@ class InterestTask(RecommendingTask[Interactions, Options]):
     metrics = ("auc", "logloss", "gauc")
     schema = pa.schema({"score": pa.float64()})
     batch_size = _SCORING_BATCH
-    _answer_columns, _reads_any_store = (), True
     _export_ranker: ExportRanker | None = None  # kept between requests, since it holds all items' vectors
 
     def __init__(
@@ -79,8 +67,6 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         train, valid = HistoryRows.of(splits.train), None if splits.valid is None else HistoryRows.of(splits.valid)
         self.study_training_rows(train, data)
         expander = self._expander(train)
-        if data.init and (new := int((expander.table_rows.items == UNKNOWN).sum())):
-            say(f"{new:,} items are new to the run of --init, and count as unknown")
 
         def initial_model() -> Any:
             model = self.build_model()
@@ -106,17 +92,12 @@ class InterestTask(RecommendingTask[Interactions, Options]):
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = PairHoldOut.to_score(HistoryRows.of(store), "the log")
         expander = self._expander(rows)
-        is_unknown, copied = expander.table_rows.items == UNKNOWN, copied_columns(rows)
-        if unknown := int(is_unknown.sum()):
-            say(f"unknown items: {unknown:,}; they are scored by their categories, if the rows or --items give any")
-        if users := store.metadata.get("unknown_users"):
-            say(f"rows with an unknown user: {users:,}; their history is empty")
         return _Expanded(
             rows.store,
             expander,
             rows=rows,
-            copied=copied,
-            unknown=lambda: unknown_shares(rows, is_unknown, store.metadata),
+            copied=copied_columns(rows),
+            unknown=self.unknown_in(rows, store.metadata),
             entries=self._entries,
             arrays=lambda batch: expander.arrays(as_arrays(batch), rows.histories),
         )
@@ -135,16 +116,15 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         if not self._ranks:
             self._refuse_allow()
             return super().predictions(scorer, encoded)
-        top = TopItems(self._all_items, self.filters, self.new_user_logits, self.scoring.top, self.options)
         if not scorer.is_export:
             from jagline.recipes.din._ranking import best_items
 
-            return best_items(scorer, top, encoded, self.scoring.explain)
+            return best_items(scorer, self._top_items, encoded, self.scoring.explain)
         if scorer._ranking_model is None:
             raise jl.JaglineError(
                 "this export only scores given candidates; for --top, give its run or export it again"
             )
-        self._export_ranker = self._export_ranker or ExportRanker(scorer._ranking_model, top)
+        self._export_ranker = self._export_ranker or ExportRanker(scorer._ranking_model, self._top_items)
         return self._export_ranker.predictions(encoded)
 
     def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:
@@ -166,8 +146,9 @@ class InterestTask(RecommendingTask[Interactions, Options]):
         return entries * 4 if self._ranks else entries  # ranking keeps several vectors for each
 
     @cached_property
-    def _all_items(self) -> TableRows:
-        return TableRows.of(self._vocabulary, self._vocabulary)
+    def _top_items(self) -> TopItems:
+        items = TableRows.of(self._vocabulary, self._vocabulary)
+        return TopItems(items, self.filters, self.new_user_logits, self.scoring.top, self.options)
 
     def _expander(self, rows: HistoryRows) -> Expander:
         return Expander(rows, self._vocabulary, self.options)

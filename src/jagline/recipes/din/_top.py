@@ -1,18 +1,27 @@
-"""`predict --top`: each history against every item that it may be recommended. For an export, this needs no torch."""
+"""One history against many items: all of them for `predict --top`, or given ones for `rank`. Exports need no torch."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from jagline.features._targets import sigmoid
+from jagline.formats import MemoryRows
+from jagline.formats._chunk import column_key
+from jagline.formats._raw_input import Source
+from jagline.formats._roles import EXCLUDE, HISTORY, HISTORY_CATEGORIES, ITEM, USER, Role
 from jagline.interactions._catalog import UNKNOWN, TableRows
 from jagline.interactions._filters import Filters
-from jagline.interactions._histories import Histories
-from jagline.interactions._lists import Lists, positions_in
+from jagline.interactions._histories import Histories, HistoryRows, RowsInMemory
+from jagline.interactions._layouts import names_for
+from jagline.interactions._lists import Lists, places_in
+from jagline.pipeline._candidates import joined_rows
+from jagline.pipeline._scorer import Scorer, _call
 from jagline.pipeline._task import as_arrays
+from jagline.recipes._recommending import top_columns
 from jagline.recipes.din._batches import Batch
 from jagline.recipes.din._options import Options
 from jagline.recipes.din._shortlists import CatalogModel, suits_kernel
@@ -20,6 +29,36 @@ from jagline.recipes.din._shortlists import CatalogModel, suits_kernel
 _PAIRS_IN_A_BLOCK, _SMALLEST_BLOCK = 1 << 16, 128  # each block works the history over again, which it must repay
 _LEAST_FOR_KERNEL = 256  # candidates
 _ITEMS_AT_ONCE = 4096
+
+
+def rank_candidates(
+    task: Any, scorer: Scorer, context: dict[Any, Any], candidates: Any
+) -> tuple[np.ndarray, Callable[[], Mapping[str, float]]]:
+    """What `predict` gives for the joined rows, with -inf for the items that may not be recommended."""
+
+    def keys_for(row: Any, *roles: Role) -> list[Any]:
+        names = set(map(column_key, names_for(task.options, *roles)))
+        return [key for key in row if column_key(str(key)) in names]
+
+    rows = candidates.to_pylist() if isinstance(candidates, pa.Table) else candidates
+    shared = {key: value for key, value in context.items() if key not in keys_for(context, EXCLUDE)}
+    is_one_history = not keys_for(set().union(*rows), USER, HISTORY, HISTORY_CATEGORIES) and not keys_for(shared, ITEM)
+    if is_one_history and (scorer._ranking_model or not scorer.is_export):
+        # Only the first row brings the history. All rows are read together, since any may give an item's categories.
+        emptied = keys_for(shared, HISTORY, HISTORY_CATEGORIES) or [task.options.history_column or "history"]
+        others: dict[Any, Any] = shared | {key: [] for key in emptied}
+        encoded: Any = scorer.encode([shared | rows[0], *(others | row for row in rows[1:])])
+        scores, unknown = sigmoid(_logits(scorer, encoded)), lambda: _with_first_history(task, encoded.rows).unknown()
+    else:
+        encoded = scorer.encode(joined_rows(shared, candidates))
+        scores = np.concatenate([sigmoid(logits[:, 0]) for _, logits in scorer.stream(encoded)])
+        unknown = encoded.unknown
+    excluding = None
+    if len(shared) < len(context) or (task.options.min_rating is not None and keys_for(context, USER)):
+        source = Source(rows=MemoryRows([context]), options=replace(task.scoring, top=1), purpose="predict")
+        excluding = next(task.preprocessor.in_memory(replace(source, _warned=scorer._warned)).batches())
+    keys = encoded.rows.histories.catalog.keys[encoded._all_rows()["item"].to_numpy()]
+    return np.where(task.filters.admits(keys, excluding), scores, -np.inf), unknown
 
 
 @dataclass(frozen=True)
@@ -40,78 +79,65 @@ class TopItems:
         """What each stored row rules out. The whole history counts as seen, whatever --max-history leaves of it."""
         numbers, owners = np.unique(np.asarray(batch["history"]), return_inverse=True)
         seen = histories.items_of(numbers).take(owners, np.asarray(batch["position"]).astype(np.int64))
-        keys = histories.catalog.keys[seen.values]
-        return self.filters.hidden(batch, Lists(self.filters.candidates.find(keys).astype(np.int64), seen.lengths))
-
-    def is_new_user(self, table_rows: Any, category_counts: Any) -> bool:
-        """For one history's entries: whether it gets the popular items, since the model knows nothing of it."""
-        return self.new_user_logits is not None and not (table_rows.any() or category_counts.any())
+        candidates = self.filters.candidates.find(histories.catalog.keys[seen.values])
+        return self.filters.hidden(batch, seen.with_values(candidates.astype(np.int64)))
 
     @property
     def uses_kernel(self) -> bool:
         return suits_kernel(self.options) and self.filters.is_allowed.sum() >= max(_LEAST_FOR_KERNEL, 4 * self.top)
 
-    def contenders(self, batch: Batch, hidden: Lists, model: CatalogModel | None, vectors: Any) -> Iterator[np.ndarray]:
-        """For each row, the candidates that may be among its best, in order. Without a `model`, all that are left.
-
-        `batch` holds arrays, and `vectors` has a row for each of its items.
-        """
-        histories, best = batch["history"], {}
+    def is_new_user(self, batch: Batch) -> np.ndarray:
+        """True for each row whose history has no known item or category. `batch` holds arrays."""
         is_known = (batch["items"] != UNKNOWN) | (batch["categories"].lengths > 0)
-        rows = np.flatnonzero(histories.filter(is_known[histories.values]).lengths)
-        if model is not None and len(rows):
-            allowed = np.flatnonzero(self.filters.is_allowed)
-            found = model.best(vectors, histories.take(rows), allowed, hidden.take(rows), self.top)
-            best = dict(zip(rows.tolist(), np.split(found.values, found.starts[1:]), strict=True))
-        for row in range(len(histories)):
-            left = self.filters.left(hidden.take([row]).values)
-            if row in best and len(left):
-                # A user's own items may rise above these. An item's table row is its number plus 1.
-                wanted = np.union1d(best[row], batch["items"][histories.take([row]).values] - 1)
-                left = wanted[left[np.searchsorted(left, wanted).clip(max=len(left) - 1)] == wanted]
-            yield left
+        return batch["history"].filter(is_known[batch["history"].values]).lengths == 0
 
     def best(
-        self, left: np.ndarray, logits_of: Callable[[np.ndarray], np.ndarray] | None, entries: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The best of `left` and their logits. `logits_of` scores some for a history, and is None for a new user."""
-        if logits_of is None or not len(left):
-            logits = np.zeros(0, np.float32) if self.new_user_logits is None else self.new_user_logits[left]
-        else:
-            logits = np.concatenate(list(map(logits_of, in_blocks(left, entries))))
-        order = np.argsort(-logits, kind="stable")[: self.top]
-        return left[order], logits[order]
+        self, batch: Batch, logits_of: Callable[..., np.ndarray], model: CatalogModel | None, vectors: Any
+    ) -> tuple[Lists, np.ndarray]:
+        """Each row's best candidates, and their logits.
 
-    def columns(self, rows: pa.RecordBatch, copied: Any, start: int, best: Lists, logits: Any) -> dict[str, Any]:
-        """The predictions for a batch whose first row has the number `start`."""
-        return {
-            "row": start + best.row_ids,
-            **{name: rows[name].take(best.row_ids) for name in copied},
-            "rank": positions_in(best.lengths) + 1,
-            "item": self.filters.candidates.ids.take(best.values),
-            "score": sigmoid(logits),
-        }
+        Args:
+            batch: Arrays from `Expander`, and what is `hidden`.
+            logits_of: Scores some candidates, given a history's places in the batch and their numbers.
+            model: Makes shortlists, from the `vectors` of the batch's items. Without it, every candidate is scored.
+        """
+        histories, is_new, shortlists, found = batch["history"], self.is_new_user(batch), {}, []
+        if model is not None and len(rows := np.flatnonzero(~is_new)):
+            allowed = np.flatnonzero(self.filters.is_allowed)
+            lists = model.best(vectors, histories.take(rows), allowed, batch["hidden"].take(rows), self.top)
+            shortlists = dict(zip(rows.tolist(), np.split(lists.values, lists.starts[1:]), strict=True))
+        for row in range(len(histories)):
+            places, left = histories.take([row]).values, self.filters.left(batch["hidden"].take([row]).values)
+            if row in shortlists and len(left):
+                # A user's own items may rise above these. An item's table row is its number plus 1.
+                wanted = np.union1d(shortlists[row], batch["items"][places] - 1)
+                left = wanted[places_in(left, wanted) >= 0]
+            if is_new[row] and self.new_user_logits is not None:
+                logits = self.new_user_logits[left]
+            else:
+                blocks = (logits_of(places, block) for block in in_blocks(left, len(places)))
+                logits = np.concatenate([np.zeros(0, np.float32), *blocks])
+            order = np.argsort(-logits, kind="stable")[: self.top]
+            found.append((left[order], logits[order]))
+        items, scores = zip(*found, strict=True)
+        return Lists.joined(items), np.concatenate(scores)
 
 
 class ExportRanker:
     """The predictions of an export's ranking graph, which gives no attention weights."""
 
     def __init__(self, graph: Any, top: TopItems) -> None:
-        self._graph, self._top = graph, top
-        is_able = top.uses_kernel and graph.has_extra_outputs  # which an older export lacks
-        self._model = (
-            CatalogModel(top.options, *self._arrays(top.items.items, top.items.categories)) if is_able else None
-        )
+        self._graph, self._top, self._model = graph, top, None
+        if top.uses_kernel and graph.has_extra_outputs:  # which an older export lacks
+            self._model = CatalogModel(top.options, *self._arrays(top.items.items, top.items.categories))
 
     def predictions(self, encoded: Any) -> Iterator[dict[str, Any]]:
         top, start = self._top, 1
         for rows in encoded.batches(rows_at_once(top.top)):
-            batch, hidden = encoded.arrays(rows), top.hidden(as_arrays(rows), encoded.rows.histories)
+            batch = encoded.arrays(rows) | {"hidden": top.hidden(as_arrays(rows), encoded.rows.histories)}
             vectors = self._model and len(batch["items"]) and self._arrays(batch["items"], batch["categories"])[0]
-            contenders = top.contenders(batch, hidden, self._model, vectors)
-            items, logits = zip(*(self._for_row(batch, row, left) for row, left in enumerate(contenders)), strict=True)
-            best = Lists(np.concatenate(items), np.array(list(map(len, items))))
-            yield top.columns(rows, encoded.copied, start, best, np.concatenate(logits))
+            best, logits = top.best(batch, partial(self._logits, batch), self._model, vectors)
+            yield top_columns(rows, encoded.copied, start, best, sigmoid(logits), top.filters.candidates)
             start += len(rows)
 
     def _arrays(self, table_rows: np.ndarray, categories: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -121,16 +147,10 @@ class ExportRanker:
         vectors, biases, weights = zip(*found, strict=True)
         return np.concatenate(vectors), np.concatenate(biases), weights[0]
 
-    def _for_row(self, batch: Batch, row: int, left: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        top, places = self._top, batch["history"].take([row]).values
-        table_rows, categories, count = batch["items"][places], batch["categories"].take(places), len(places)
-
-        def logits_of(numbers: np.ndarray) -> np.ndarray:
-            own = top.items.categories.take(numbers)
-            both = Lists(np.append(categories.values, own.values), np.append(categories.lengths, own.lengths))
-            return self._graph.on_arrays(_request(np.append(table_rows, top.items.items[numbers]), both, count))[0]
-
-        return top.best(left, None if top.is_new_user(table_rows, categories.lengths) else logits_of, count)
+    def _logits(self, batch: Batch, places: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        table_rows = np.append(batch["items"][places], self._top.items.items[numbers])
+        categories = batch["categories"].take(places).above(self._top.items.categories.take(numbers))
+        return self._graph.on_arrays(_request(table_rows, categories, len(places)))[0]
 
 
 def _request(table_rows: np.ndarray, categories: Lists, entries: int) -> Batch:
@@ -148,3 +168,25 @@ def in_blocks(candidates: Any, entries: int) -> list[Any]:
     """An array or a tensor of candidates, in as few parts as suit a history of this many entries."""
     size = max(_SMALLEST_BLOCK, _PAIRS_IN_A_BLOCK // max(1, entries))
     return [candidates[start : start + size] for start in range(0, len(candidates), size)]
+
+
+def _logits(scorer: Any, encoded: Any) -> np.ndarray:
+    """Each row's candidate against the first row's history."""
+    batch = (encoded.arrays if scorer.is_export else encoded.batch)(encoded._all_rows())
+    if not scorer.is_export:
+        one = {"history": batch["history"][:1], "candidates": batch["candidates"].T}
+        return _call(scorer.model, scorer.device, batch | one)[0].numpy()
+    history, graph = batch["history"].take([0]), scorer._ranking_model
+    blocks = in_blocks(batch["candidates"][:, 0], len(history.values))
+    return np.concatenate(
+        [graph.on_arrays(batch | {"history": history, "candidates": each[None]})[0] for each in blocks]
+    )
+
+
+def _with_first_history(task: Any, rows: HistoryRows) -> Any:
+    """The encoded rows as if each had brought the first one's history, for their shares of unknown ids."""
+    table, metadata = pa.Table.from_batches(rows.store.batches()), dict(rows.store.metadata)
+    for name in ("history", "position"):
+        table = table.set_column(table.column_names.index(name), name, table[name].take(np.zeros(len(table), int)))
+    metadata["unknown_users"] = metadata.get("unknown_users", 0) * len(table)
+    return task.encoded(RowsInMemory(table, rows.histories, **metadata))

@@ -34,11 +34,11 @@ def funnel_scores(scorer: Any, requests: Any, order: str, top: int) -> dict[str,
         found["is_new"].append(funnel.events.find(users["group"].to_numpy().view(np.uint64)) < 0)
         found["candidate_recall"].append(np.bincount(pairs.rows, hits, len(users)) / relevant)
         for name in (RANKER, *candidates.scores):
-            places, ranks = candidates.best(scorer.task.scores_of(scorer, candidates, name), top)
-            owners, gains = pairs.rows[places], hits[places]
+            best = candidates.best(scorer.task.scores_of(scorer, candidates, name), top)
+            owners, ranks, gains = best.row_ids, best.positions, hits[best.values]
             found[f"{name}_{ndcg}"].append(np.bincount(owners, gains / np.log2(ranks + 2), len(users)) / ideal)
             found[f"{name}_{recall}"].append(np.bincount(owners, gains, len(users)) / relevant)
-            is_shown[pairs.columns[places]] |= name == order
+            is_shown[pairs.columns[best.values]] |= name == order
     values = {name: np.concatenate(parts) for name, parts in found.items()}
     is_new, own = values.pop("is_new"), {name: values[f"{order}_{name}"] for name in (ndcg, recall)}
     result: dict[str, Any] = {"users": len(is_new)} | {name: mean_of(each) for name, each in own.items()}

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from jagline.features.kinds import Vector
-from jagline.interactions._events import Events
 from jagline.interactions._filters import Filters
 from jagline.interactions._lists import Lists, is_first, positions_in
+from jagline.interactions._windows import Events
 from jagline.recipes.recommend._sources import SOURCES, Activity, NewItems, Snapshot, decay
 from jagline.util._sparse_matrix import SparseMatrix
 
@@ -34,11 +34,11 @@ class Candidates:
         own = self.scores[name].astype(np.float64)
         return np.where(own > 0, own, self.scores["popular"] - 1.0)
 
-    def best(self, scores: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-        """The places of each user's best pairs, and their ranks from 0. Ties go to the more popular item."""
+    def best(self, scores: np.ndarray, top: int) -> Lists:
+        """The places of each user's best pairs, in order. Ties go to the more popular item."""
         order = np.lexsort((-self.scores["popular"], -scores, self.pairs.rows))
-        ranks = positions_in(np.diff(self.pairs.offsets))
-        return order[ranks < top], ranks[ranks < top]
+        lengths = np.diff(self.pairs.offsets)
+        return Lists(order[positions_in(lengths) < top], np.minimum(lengths, top))
 
 
 class Funnel:
@@ -150,14 +150,12 @@ class Funnel:
 
     def _histories(self, rows: pa.RecordBatch, keys: np.ndarray) -> tuple[Lists, np.ndarray]:
         """Each row's items and their ages. A history without times is taken to have ended a little while ago."""
-        snapshot, items = self.snapshot, Lists(np.empty(0, np.int32), np.zeros(len(rows), np.int64))
-        times = Lists(np.empty(0), items.lengths)
+        snapshot, items, times = self.snapshot, Lists.empty(len(rows), np.int32), Lists.empty(len(rows), float)
         if self.events is not None:
             items, times = self.events.of_users(self.events.find(keys))
         if "history" in rows.schema.names and (has_own := rows["has_history"].to_numpy(zero_copy_only=False)).any():
             given, own_times = Lists.from_arrow(rows["history"]), Lists.from_arrow(rows["times"]).values
-            later = given.lengths[given.row_ids] - 1 - positions_in(given.lengths)
-            guessed = snapshot.now - snapshot.usual_ages.take(later, mode="clip") * snapshot.horizon
+            guessed = snapshot.now - snapshot.usual_ages.take(given.ages, mode="clip") * snapshot.horizon
             numbers, own_times = self.catalog.find(given.values), np.where(np.isnan(own_times), guessed, own_times)
             order = np.lexsort((own_times, given.row_ids))
             items, times = (

@@ -16,7 +16,7 @@ from jagline.formats._keys import hash_text
 from jagline.formats._roles import HISTORY, ROW_ID, USER
 from jagline.interactions._attributes import Attributes
 from jagline.interactions._catalog import Catalog
-from jagline.interactions._exclusions import Exclusions, keys_of
+from jagline.interactions._filters import Exclusions, keys_of
 from jagline.interactions._layouts import LogChunk, names_for
 from jagline.interactions._lists import Lists, is_list, lengths_of
 from jagline.interactions._packing import no_usable_row

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,8 @@ import safetensors.numpy
 
 from jagline.interactions._attributes import Attributes
 from jagline.interactions._catalog import Catalog
-from jagline.interactions._events import Events, bare_catalog
-from jagline.interactions._lists import Lists, is_first, positions_in
+from jagline.interactions._lists import Lists, is_first
+from jagline.interactions._windows import Events
 from jagline.util._files import read_versioned, write_json
 from jagline.util._sparse_matrix import SparseMatrix
 
@@ -143,14 +143,12 @@ class NextItems(CandidateSource):
         around = SparseMatrix(np.arange(0, near.size + 1, len(self._STEPS)), items[near].ravel(), weights.ravel())
         recency = decay(past.ages, 8)
         shares = recency / (np.bincount(items, recency)[items] + 5)
-        return (
-            SparseMatrix.of(events, items, shares, len(events)).transposed(width).times(around, width, self._NEIGHBOURS)
-        )
+        events_of_items = SparseMatrix.of(events, items, shares, len(events)).transposed(width)
+        return events_of_items.times(around, width, self._NEIGHBOURS)
 
     def scores(self, users: Activity, funnel: Funnel) -> SparseMatrix:
         latest = users.history.latest(self._LATEST)
-        later = latest.lengths[latest.row_ids] - 1 - positions_in(latest.lengths)
-        profile = SparseMatrix.of(latest.row_ids, latest.values, 1 / (1 + later), len(latest))
+        profile = SparseMatrix.of(latest.row_ids, latest.values, 1 / (1 + latest.ages), len(latest))
         return profile.times(funnel.matrices[self.name], funnel.width)
 
 
@@ -176,9 +174,8 @@ class NewItems(CandidateSource):
         items, count = snapshot.items, len(snapshot.items.trait_keys)
         traits = items.traits(items.cells(items.find(snapshot.catalog.keys)), len(snapshot.catalog))
         shares = past.trait_shares(traits.with_values(np.ones(len(traits.values))), count)
-        return _favoured(
-            past, shares.with_values(shares.values * decay(past.user_ages[1], 2)[shares.rows]), count, snapshot
-        )
+        lately = shares.with_values(shares.values * decay(past.user_ages[1], 2)[shares.rows])
+        return _favoured(past, lately, count, snapshot)
 
     def scores(self, users: Activity, funnel: Funnel) -> SparseMatrix:
         return funnel.tastes(users).top(20).times(funnel.new_items_by_trait, funnel.width)
@@ -203,12 +200,9 @@ def item_statistics(past: Activity, width: int) -> dict[str, np.ndarray]:
     """Demand is a share of the users of its time, so it stays comparable as a log grows. Three are sources too."""
     (first, last), pairs = past.user_ages, past.pairs
 
-    def demand(
-        ages: np.ndarray, of_users: np.ndarray, half_life: float, counted: np.ndarray | bool = True
-    ) -> np.ndarray:
-        return np.bincount(pairs.columns, decay(ages, half_life) * counted, width) / max(
-            1, decay(of_users, half_life).sum()
-        )
+    def demand(ages: np.ndarray, of_users: np.ndarray, half_life: float, counted: Any = True) -> np.ndarray:
+        users = max(1, decay(of_users, half_life).sum())
+        return np.bincount(pairs.columns, decay(ages, half_life) * counted, width) / users
 
     oldest, newest, weights = np.zeros(width), np.full(width, np.inf), decay(past.last, 8)
     np.maximum.at(oldest, pairs.columns, past.first)
@@ -259,16 +253,8 @@ class Snapshot:
         events, now = events.compacted(), float(events.times.max())
         traits = users.traits(users.cells(users.find(events.users)), len(events.users))
         past = Activity(events.items, (now - events.times) / horizon, traits.with_values(np.ones(len(traits.values))))
-        snapshot = cls(
-            events.catalog,
-            users,
-            items,
-            horizon,
-            now,
-            _usual_ages(past),
-            item_statistics(past, len(events.catalog)),
-            {},
-        )
+        statistics = item_statistics(past, len(events.catalog))
+        snapshot = cls(events.catalog, users, items, horizon, now, _usual_ages(past), statistics, matrices={})
         is_shared = np.bincount(past.pairs.columns) >= _FEWEST_TAKERS
         for source in SOURCES:
             if (matrix := source.learn(past, snapshot)) is not None:
@@ -280,17 +266,15 @@ class Snapshot:
         """The catalog, followed by the items of the table that nobody has taken."""
         table, known = self.items.table, self.catalog
         untaken = [table.keys.filter(known.find(table.hashes) < 0)] if table else []
-        return bare_catalog(pa.concat_arrays([known.ids, *untaken]), known.spellings)
+        return Catalog.of_ids(pa.concat_arrays([known.ids, *untaken]), known.spellings)
 
     def save(self, folder: Path) -> None:
         """Without the tables."""
         Catalog.of(self.catalog.table, self.catalog.spellings, folder / "items")
-        arrays = {
-            f"{name}.{part}": array for name, each in self.matrices.items() for part, array in enumerate(each.arrays)
-        }
-        safetensors.numpy.save_file(
-            arrays | self.statistics | {"usual_ages": self.usual_ages}, folder / "snapshot.safetensors"
-        )
+        arrays = self.statistics | {"usual_ages": self.usual_ages}
+        for name, matrix in self.matrices.items():
+            arrays |= {f"{name}.{part}": array for part, array in enumerate(matrix.arrays)}
+        safetensors.numpy.save_file(arrays, folder / "snapshot.safetensors")
         content = {"horizon": self.horizon, "now": self.now, "matrices": list(self.matrices)}
         write_json(folder / "snapshot.json", {"format": "jagline-snapshot", "version": VERSION} | content)
 

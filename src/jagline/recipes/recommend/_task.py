@@ -16,18 +16,18 @@ from jagline.features._timestamps import shown_moment
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import ITEM, USER
 from jagline.interactions._attributes import Attributes
-from jagline.interactions._events import Events
 from jagline.interactions._examples import has_text
 from jagline.interactions._filters import as_files, item_ids, read_allowed
 from jagline.interactions._histories import HISTORIES, HistoryRows
 from jagline.interactions._lists import Lists
-from jagline.interactions._windows import Window, users_of
+from jagline.interactions._windows import Events, Window, users_of
 from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, FeaturePreprocessor, OnnxForm, Setup, Splits, Task, ctr
 from jagline.recipes._histories import VOCABULARY
+from jagline.recipes._recommending import TOP_SCHEMA, top_columns
 from jagline.recipes.ctr._task import ClickForm, ClickTask
 from jagline.recipes.recommend._evaluation import ORDER, RANKER, funnel_scores, read_order
 from jagline.recipes.recommend._funnel import Candidates, Funnel
@@ -65,9 +65,7 @@ class RecommendTask(Task[LogAndRequests, Options]):
         tables_id: Identifies the two tables in the cache. None if scoring was given newer ones.
     """
 
-    schema = pa.schema(
-        {"row": pa.int64(), "user": pa.string(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()}
-    )
+    schema = pa.schema({"row": pa.int64(), "user": pa.string()} | TOP_SCHEMA)
     _answer_columns, _reads_any_store = ("group", "relevant"), True
 
     def __init__(
@@ -191,19 +189,13 @@ class RecommendTask(Task[LogAndRequests, Options]):
         return funnel_scores(scorer, encoded, self.order, self.scoring.top)
 
     def predictions(self, scorer: Scorer, encoded: Any) -> Iterator[dict[str, Any]]:
-        start, has_ids = 1, any(map(has_text, (batch["id"] for batch in encoded.store.batches(["id"]))))
+        start, copied = 1, ["id", "user"] if has_text(encoded.store, "id") else ["user"]
         if isinstance(encoded.store, jl.Store) and (share := encoded.unknown().get(self.options.user_column or "user")):
             say(f"{share:.1%} of the rows name a user who has no events")
         for rows, found in self.served.in_parts(encoded.store.batches(), self.scoring.top):
-            places, ranks = found.best(scores := self.scores_of(scorer, found, self.order), self.scoring.top)
-            owners = found.pairs.rows[places]
-            yield {
-                "row": start + owners,
-                **{name: rows[name].take(owners) for name in ["id"] * has_ids + ["user"]},
-                "rank": ranks + 1,
-                "item": self.served.catalog.ids.take(found.pairs.columns[places]),
-                "score": scores[places],
-            }
+            places = found.best(scores := self.scores_of(scorer, found, self.order), self.scoring.top)
+            best = places.with_values(found.pairs.columns[places.values])
+            yield top_columns(rows, copied, start, best, scores[places.values], self.served.catalog)
             start += len(rows)
 
     def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:

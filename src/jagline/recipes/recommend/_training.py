@@ -17,14 +17,21 @@ from jagline.formats._cache import cached
 from jagline.formats._keys import hash_integers
 from jagline.formats._roles import ITEM, USER
 from jagline.interactions._attributes import Attributes
-from jagline.interactions._events import Events
 from jagline.interactions._histories import HISTORIES, HistoryRows
 from jagline.interactions._lists import is_list
 from jagline.interactions._options import LogOptions
-from jagline.interactions._repeats import Repeats
+from jagline.interactions._popularity import Repeats
 from jagline.interactions._split import SPLIT, Split
 from jagline.interactions._summaries import Summaries
-from jagline.interactions._windows import Window, chosen_horizon, hits_in, repeated_share, users_of, windows_before
+from jagline.interactions._windows import (
+    Events,
+    Window,
+    chosen_horizon,
+    hits_in,
+    repeated_share,
+    users_of,
+    windows_before,
+)
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._packing import prepare
 from jagline.pipeline._run_records import COLUMNS
@@ -86,9 +93,8 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
             pq.write_table(rows, folder / f"{name}.parquet")
 
     folder = cached_for(log.store, {"candidates": key}, write_lists, what="its windows' candidates")
-    hits = pq.read_table(
-        folder / "train.parquet", columns=["item_age", "list"], filters=[("taken", "=", 1)], partitioning=None
-    )
+    hits = pq.ParquetFile(folder / "train.parquet").read(["item_age", "list", "taken"])
+    hits = hits.filter(hits["taken"].to_numpy() > 0)
     lists = len(hits["list"].unique())
     model = "ensemble" if lists >= _LISTS_FOR_ENSEMBLE else "deep"
     model = as_ctr_run(data.earlier).settings["options"]["model"] if data.earlier else model
@@ -150,9 +156,7 @@ def _tables(task: Any, events: Events, start: float, continued: jl.Run | None) -
             if path is not None and continued:
                 table = table.renewed(path, role, inputs, spellings).with_own_traits()
             elif path is not None:
-                summaries = Summaries(*keys, events.times, start)
-                table = Attributes.fit(path, role, inputs, spellings).without_summaries(summaries.includes)
-                table = table.with_own_traits()
+                table = Attributes.fit(path, role, inputs, spellings, Summaries(*keys, events.times, start))
             table.save(folder / name)
 
     key = {"tables": [repr(inputs), *map(bool, paths.values()), continued and continued.settings["setup"]["tables"]]}
@@ -195,12 +199,9 @@ def _ranker_setup(lists: Path, data: Data, model: str) -> Any:
     usual = {"task": "ranking", "label": "taken", "group": "list", "time_column": "none", "statistics": False}
     runs = {name: as_ctr_run(run) for name in ("init", "resumed", "continued") if (run := getattr(data, name))}
     data = replace(data, test=(), hold_out=False, **dict[str, Any](files | runs))
+    options = ctr.recipe.Options(**usual, **kinds, **_RANKERS[model], model=model, dim=4, hidden="64,32")
     with quietly(), reading_as():
-        return prepare(
-            ctr.recipe,
-            data,
-            ctr.recipe.Options(**usual, **kinds, **_RANKERS[model], model=model, dim=4, hidden="64,32"),
-        )
+        return prepare(ctr.recipe, data, options)
 
 
 def _defaults(rows: int, lists: int, *, continued: bool) -> Training:

@@ -11,15 +11,15 @@ import jagline as jl
 from jagline.formats._keys import KeyCounts
 from jagline.interactions._catalog import Catalog, TableRows
 from jagline.interactions._filters import Filters
-from jagline.interactions._histories import Histories, HistoryRows, fetch, in_parts
-from jagline.interactions._lists import Lists, positions_in
-from jagline.interactions._popularity import Popularity
-from jagline.interactions._repeats import own_weights
+from jagline.interactions._histories import Histories, HistoryRows, fetch, in_parts, target_times
+from jagline.interactions._lists import Lists
+from jagline.interactions._popularity import Popularity, own_weights
 from jagline.loading._derived import derived
-from jagline.recipes._days import scores_by_day, target_times
+from jagline.recipes._days import scores_by_day
 from jagline.recipes._histories import VOCABULARY
+from jagline.recipes._stores import whole_column
 from jagline.recipes.panels import Curves, Panel, Sample
-from jagline.recipes.sasrec._queries import Queries
+from jagline.recipes.sasrec._batches import Queries
 from jagline.util._estimates import difference, interval, mean_of
 from jagline.util._messages import say
 
@@ -33,11 +33,7 @@ def metrics(ranks: Any, top: int = 10) -> dict[str, float]:
     """NDCG, hit rate and MRR, from each target's rank. Ranks count from 1, and 0 is a target that was not ranked."""
     ranks = np.where(np.asarray(ranks) > 0, ranks, np.inf)
     gains = (ranks <= top) / np.log2(ranks + 1)
-    return {
-        f"ndcg@{top}": mean_of(gains),
-        f"hr@{top}": mean_of(ranks <= top),
-        "mrr": mean_of(1 / ranks),
-    }
+    return {f"ndcg@{top}": mean_of(gains), f"hr@{top}": mean_of(ranks <= top), "mrr": mean_of(1 / ranks)}
 
 
 def count_items(targets: HistoryRows, vocabulary: Catalog, earlier: Histories | None) -> jl.Store:
@@ -53,7 +49,7 @@ def count_items(targets: HistoryRows, vocabulary: Catalog, earlier: Histories | 
         for batch in in_parts(targets.store, rows=1 << 16):
             numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
             stored, positions = fetch(targets.histories.store, numbers, "items"), batch["position"].to_numpy()
-            before, after = (table_rows[stored.values[stored.starts[owners] + positions - back]] for back in (1, 0))
+            before, after = (table_rows[stored.at(owners, positions - back)] for back in (1, 0))
             np.add.at(counts, np.append(before[positions == 1], after), 1)
             pairs.add((before * size + after)[(before > 0) & (after > 0)])
         keys, times = pairs.frequent()
@@ -78,9 +74,8 @@ class Baselines:
 
     def __init__(self, counts: jl.Store, filters: Filters) -> None:
         self._store, self._filters, size = counts, filters, len(filters.candidates)
-        self.counts = np.zeros(size, np.int64)
-        self.counts[: len(counts)] = np.concatenate([batch["count"].to_numpy() for batch in counts.batches(["count"])])
-        self._by_count = self._by_lately = _ItemScores(self.counts, filters.is_allowed)
+        totals = np.pad(whole_column(counts, "count"), (0, size - len(counts)))
+        self._by_count = self._by_lately = _ItemScores(totals, filters.is_allowed)
         if "lately" in counts.schema:  # not up to jagline 0.2
             self._by_lately = _ItemScores(Popularity.stored_in(counts).scores(size), filters.is_allowed)
 
@@ -90,7 +85,7 @@ class Baselines:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def _ranks(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
-        last, size = batch["history"].values[batch["history"].offsets[1:] - 1].numpy() - 1, len(self.counts)
+        last, size = Lists.from_ragged(batch["history"]).latest(1).values - 1, len(self._filters.candidates)
         following, times = (fetch(self._store, last.clip(min=0), name) for name in ("next", "times"))
         is_known = last[times.row_ids] >= 0  # an unknown last item gives no bonus
         ranks = {"popularity": self._by_count.ranks(batch)}
@@ -100,7 +95,7 @@ class Baselines:
         ranks["last_item"] = self._by_count.ranks(batch, keys[is_known], times.values[is_known])
         if self._filters.keep_seen:
             own = Lists.from_ragged(batch["own"])
-            weights = own_weights(own.lengths[own.row_ids] - 1 - positions_in(own.lengths))[own.values >= 0]
+            weights = own_weights(own.ages)[own.values >= 0]
             keys, places = np.unique((own.row_ids * size + own.values)[own.values >= 0], return_inverse=True)
             order = np.unique(np.bincount(places, weights), return_inverse=True)[1]
             ranks["own_items"] = self._by_lately.ranks(batch, keys, order + 1)
@@ -167,6 +162,5 @@ def panels(sample: Sample) -> Iterator[Panel]:
         y="hit rate",
         lines={name: [(top, metrics(found, top)[f"hr@{top}"]) for top in _TOPS] for name, found in ranks.items()},
     )
-    yield from scores_by_day(
-        target_times(sample, rows), lambda own: metrics(ranks["model"][own]), f"On {len(rows):,} rows."
-    )
+    times = target_times(sample.store, rows)
+    yield from scores_by_day(times, lambda own: metrics(ranks["model"][own]), f"On {len(rows):,} rows.")

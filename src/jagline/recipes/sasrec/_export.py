@@ -16,8 +16,8 @@ from jagline.interactions._popularity import POPULARITY
 from jagline.recipes import OnnxForm, Port
 from jagline.recipes._histories import EXPORT_STEPS, VOCABULARY
 from jagline.recipes.sasrec._baselines import COUNTS
+from jagline.recipes.sasrec._batches import EVERY
 from jagline.recipes.sasrec._model import raised
-from jagline.recipes.sasrec._queries import EVERY
 
 _STEPS = [
     "Give each history whole. In seen, list any items that must not be recommended and, unless keep_seen is true, the "

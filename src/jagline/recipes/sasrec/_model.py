@@ -15,12 +15,12 @@ from torch.nn.functional import linear
 
 import jagline as jl
 from jagline.interactions._catalog import UNKNOWN, TableRows
-from jagline.interactions._repeats import OwnItems
+from jagline.interactions._popularity import OwnItems
 from jagline.nn._cpu_math import GELU, with_length
 from jagline.nn._dropout import Dropout
+from jagline.recipes.sasrec._batches import EVERY
 from jagline.recipes.sasrec._cpu_loss import Masked
 from jagline.recipes.sasrec._loss import ALIGNMENT, LOGITS_AT_ONCE, cross_entropy
-from jagline.recipes.sasrec._queries import EVERY
 from jagline.util._exp2 import LOG2_E
 
 _ROUNDING = 1e-6  # how far two columns of one product may differ for equal vectors, relative to the terms' sizes

@@ -13,7 +13,7 @@ import jagline as jl
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import ITEM
 from jagline.interactions._catalog import Catalog, TableRows, new_rows
-from jagline.interactions._examples import copied_columns, unknown_shares
+from jagline.interactions._examples import copied_columns
 from jagline.interactions._filters import as_files, item_ids
 from jagline.interactions._histories import HISTORIES, FitTransform, HistoryRows, training_ends
 from jagline.interactions._lists import Lists
@@ -23,13 +23,13 @@ from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, Setup, Splits, Training
 from jagline.recipes._histories import TimedHistories
 from jagline.recipes._hold_out import TargetHoldOut
-from jagline.recipes._recommending import RecommendingTask, earlier_histories
+from jagline.recipes._recommending import TOP_SCHEMA, RecommendingTask, earlier_histories, top_columns
+from jagline.recipes._stores import whole_column
 from jagline.recipes.sasrec._baselines import COUNTS, Baselines, compared, count_items, metrics
-from jagline.recipes.sasrec._batches import TrainingBatches, windows
+from jagline.recipes.sasrec._batches import EVERY, Queries, TrainingBatches, windows
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT
 from jagline.recipes.sasrec._model import Candidates, NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
-from jagline.recipes.sasrec._queries import EVERY, Queries
 from jagline.util._messages import say
 
 _PAIRS_IN_AN_ENTRY = 6
@@ -38,9 +38,8 @@ _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
 
 class NextItemTask(RecommendingTask[TimedHistories, Options]):
     loss = staticmethod(loss)
-    _answer_columns, _reads_any_store = (), True
     metrics = (lambda outputs, columns: metrics(outputs["rank"]),)
-    schema = pa.schema({"row": pa.int64(), "rank": pa.int64(), "item": pa.string(), "score": pa.float64()})
+    schema = pa.schema(TOP_SCHEMA)
 
     def __init__(
         self, preprocessor: TimedHistories, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -70,52 +69,43 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         options = self.options = _filled_in(self.options, targets, len(vocabulary), data.init)
         train = windows(targets, options.max_history)
         counts = count_items(known_rows(targets), vocabulary, earlier_histories(data))
-        popularity = Baselines(counts, self.filters).counts
-        batches = TrainingBatches(
-            train, vocabulary, popularity, length=options.max_history, negatives=options.negatives
-        )
-        if data.init and (new := int((vocabulary.find(targets.histories.catalog.keys) < 0).sum())):
-            say(f"{new:,} items are new to the run of --init, and count as unknown")
+        sizes = {"length": options.max_history, "negatives": options.negatives}
+        batches = TrainingBatches(train, vocabulary, whole_column(counts, "count"), **sizes)
+        fingerprints = [
+            vocabulary.store.fingerprint,
+            train.histories.fingerprint,
+            valid and valid.histories.fingerprint,
+        ]
         setup = replace(
             super().setup(replace(splits, train=train.store), data),
             transform=FitTransform(batches, self._queries(valid) if valid else None),
             defaults=_defaults(len(targets.store), len(train.store), self._batch_size),
             new_rows=new_rows(vocabulary, ["items"]),
             files={HISTORIES: train.histories.store.path, COUNTS: counts.path},
-            settings={
-                "data": [
-                    self.preprocessor.fingerprint,
-                    train.histories.fingerprint,
-                    valid and valid.histories.fingerprint,
-                ]
-            },
+            settings={"data": fingerprints},
         )
         return self.with_records(setup)
 
     def encoded(self, store: jl.Store | MemoryStore) -> Encoded:
         rows = HistoryRows.of(store)
-        is_unknown, top = self.preprocessor.vocabulary.find(rows.histories.catalog.keys) < 0, None
-        if unknown := int(is_unknown.sum()):
-            say(f"unknown items: {unknown:,}; they are read by their categories, if the rows or --items give any")
-        if users := store.metadata.get("unknown_users"):
-            say(f"rows with an unknown user: {users:,}; their history is empty")
-        if not rows.from_log:
-            top = self.scoring.top
-        elif not store.metadata.get("are_targets"):
+        top = None if rows.from_log else self.scoring.top
+        if rows.from_log and not store.metadata.get("are_targets"):
             rows = TargetHoldOut.to_score(rows, "the log")
-        copied, listed = copied_columns(rows), min(top or 0, len(self.candidates))
+
+        def entries(batch: pa.RecordBatch) -> np.ndarray:
+            """What each row costs: its items, the pairs of those that attend to one another, and its list."""
+            lengths = batch["position"].to_numpy().astype(np.int64)
+            pairs = np.minimum(lengths, self.options.max_history or 0) ** 2
+            return lengths + pairs // _PAIRS_IN_AN_ENTRY + min(top or 0, len(self.candidates))
+
         return Encoded(
             rows.store,
             self._queries(rows, top),
-            copied=copied,
-            unknown=lambda: unknown_shares(rows, is_unknown, store.metadata),
+            copied=copied_columns(rows),
+            unknown=self.unknown_in(rows, store.metadata),
             batch_size=self._batch_size,
-            entries=lambda batch: self._entries(batch["position"].to_numpy().astype(np.int64)) + listed,
+            entries=entries,
         )
-
-    def _entries(self, lengths: np.ndarray) -> np.ndarray:
-        """What histories of these lengths cost: their items, and the pairs of those that attend to one another."""
-        return lengths + np.minimum(lengths, self.options.max_history or 0) ** 2 // _PAIRS_IN_AN_ENTRY
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
@@ -137,15 +127,9 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[dict[str, Any]]:
         start = 1
         for batch, found in scorer.stream(encoded):
-            items = found["item"].numpy()
-            rows, places = np.nonzero(items >= 0)
-            yield {
-                "row": start + rows,
-                **{name: batch[name].take(rows) for name in encoded.copied or ()},
-                "rank": places + 1,
-                "item": self.candidates.ids.take(items[rows, places]),
-                "score": found["score"].numpy()[rows, places].astype(np.float64),
-            }
+            is_item = (items := found["item"].numpy()) >= 0
+            best, scores = Lists(items[is_item], is_item.sum(1)), found["score"].numpy()[is_item]
+            yield top_columns(batch, encoded.copied or (), start, best, scores, self.candidates)
             start += len(batch)
 
     def rank_scores(self, scorer: Scorer, context: dict[Any, Any], candidates: Any) -> tuple[np.ndarray, Any]:
@@ -153,7 +137,7 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         encoded, ids = scorer.encode(context), item_ids(as_files(candidates), self.candidates, self.options)
         row, numbers = encoded._all_rows(), self.candidates.find(keys := hash_text(ids))
         queries = self._queries(HistoryRows.of(encoded.store), EVERY)
-        no_items = Lists(np.empty(0, np.int64), np.zeros(1, np.int64)).to_ragged()
+        no_items = Lists.empty(1).to_ragged()
         every = scorer.outputs(replace(encoded, transform=lambda batch, ctx: queries(batch) | {"seen": no_items}))
         scores = np.where(numbers >= 0, every["score"][0].numpy()[numbers], MASKED_LOGIT)
         names = candidates.column_names if isinstance(candidates, pa.Table) else list(candidates[0])
