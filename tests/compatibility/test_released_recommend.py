@@ -35,8 +35,8 @@ def test_the_run_is_continued():
 
 def test_a_newer_version_is_refused():
     for file in (Path("run/served/snapshot.json"), Path("run/tables/users.json")):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
-    with pytest.raises(jl.JaglineError, match="version 2"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 9}))
+    with pytest.raises(jl.JaglineError, match="version 9"):
         Attributes.load(Path("run/tables/users"))
-    with pytest.raises(jl.JaglineError, match="version 2"):
+    with pytest.raises(jl.JaglineError, match="version 9"):
         Snapshot.load(Path("run/served"), Attributes(), Attributes())

@@ -17,6 +17,8 @@ from jagline.interactions._attributes import Attributes
 from jagline.interactions._windows import users_of
 
 EVENTS, USERS, ITEMS = shop()
+USERS["born"] = START - pd.to_timedelta(USERS.age * 365 + USERS.index, unit="D")
+USERS["hobbies"] = ["chess|golf", "golf", ""] * 133 + ["kites"]
 END = EVENTS.time.max()
 PAST, LAST = EVENTS[EVENTS.time <= END - WEEK], EVENTS[EVENTS.time > END - WEEK]
 NEWCOMERS = sorted(set(USERS.user) - set(EVENTS.user))
@@ -108,7 +110,7 @@ def test_the_columns_that_sum_up_the_log_are_left_out(model):
     task = model._scorer.task
     assert "seen" in task.users.columns and "n" in task.items.columns
     used = {each.name for each in task.users.fields + task.items.fields}
-    assert used == {"region", "age", "kind", "launch", "tags"}
+    assert used == {"region", "age", "born", "hobbies", "kind", "launch", "tags"}
 
 
 def test_serving_encodes_candidates_as_training_does(model):
@@ -138,9 +140,7 @@ def test_a_signal_in_the_table_of_items_is_learnt_for_new_items(folder):
 
 
 def test_newer_tables_are_taken_at_scoring(folder, tmp_path):
-    pd.DataFrame({"USER": ["fresh"], "Region": ["r1"], "age": [30]}).to_csv(
-        tmp_path / "users.csv", index=False, sep=";"
-    )
+    (tmp_path / "users.csv").write_text("USER;Region;age;born;hobbies\nfresh;r1;30;;golf\n")
     more = pd.DataFrame({"item": ["a", "b"], "kind": ["k0", "k1"], "launch": END, "tags": "a"})
     pd.concat([ITEMS, more]).to_parquet(tmp_path / "items.parquet")
     newer = {"users": tmp_path / "users.csv", "items": tmp_path / "items.parquet"}
@@ -201,33 +201,24 @@ def test_a_services_later_dicts_give_what_a_frame_gives(model, row):
     assert model.predict(row) == model.predict(row) == model.predict(pd.DataFrame([row]))
 
 
-def test_an_export_serves_without_torch_and_tells_nothing_of_a_user(folder, model, tmp_path):
+def test_an_export_serves_without_torch_and_holds_no_more_of_a_user_than_the_model_reads(folder, model, tmp_path):
     jl.export(folder / "run", served := tmp_path / "served")
-    alone = {"user": "u3", "history": staples(3)[:2] + launched(7, 0)}
-    rows = [alone | {"region": "r3", "age": int(USERS.age[3])}, {"history": [], "region": "r2"}]
+    rows = [{"user": user, "history": staples(3)[:2] + launched(7, 0)} for user in USERS.user[::10]]
+    rows.append({"history": [], "region": "r2", "hobbies": "chess"})
     program = f"import json, sys, jagline; found = jagline.load(sys.argv[1]).predict({rows!r}).to_pydict()"
     program += "; assert 'torch' not in sys.modules; print(json.dumps(found))"
     found = json.loads(subprocess.check_output([sys.executable, "-c", program, served]))
-    wanted = model.predict([alone, rows[1]]).to_pydict()
+    wanted = model.predict(rows).to_pydict()
     assert found["item"] == wanted["item"] and found["score"] == pytest.approx(wanted["score"], abs=1e-4)
     content = b"".join(file.read_bytes() for file in served.rglob("*") if file.is_file())
-    assert b"u399" not in content and b"example.com" not in content and not list(served.rglob("histories"))
-    tables = (Attributes.load(each / "tables" / "users").table for each in (served / "preprocessing", folder / "run"))
-    assert list(map(len, tables)) == [0, len(USERS)]
+    assert not any(text in content for text in (b"u399", b"example.com", b"chess")) and not list(served.rglob("histories"))
+    held, whole = (Attributes.load(each / "tables" / "users") for each in (served / "preprocessing", folder / "run"))
+    assert "chess" not in str(held.table.columns)
+    born = str([each.name for each in held.fields].index("born"))
+    assert len(held.table.columns[born].unique()) <= 8 + 48 < len(whole.table.columns[born].unique())
     with pytest.raises(jl.JaglineError, match="--with-histories"):
-        Features.load(served).ids()
-
-    bare, given = jl.load(served), jl.load(served, users=folder / "users.csv")
-    with pytest.raises(jl.JaglineError, match=r"no history.*--with-histories"):
-        bare.predict({"user": "u3"})
-    bare.predict(alone | {"user": ""})  # so that the next dict could take the fast path
-    for request in (alone, [rows[0], alone]):
-        with pytest.raises(jl.JaglineError, match=r"has a user and no age.*pass --users"):
-            bare.predict(request)
-    with pytest.raises(jl.JaglineError, match="pass --users"):
-        bare.evaluate(EVENTS)
-    assert lists(given, alone) == lists(model, alone)
-    assert given.evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
+        jl.load(served).predict({"user": "u3"})
+    assert jl.load(served).evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
 
 
 def test_a_continued_run_has_the_events_of_both_and_can_be_compared(folder, command):

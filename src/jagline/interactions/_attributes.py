@@ -26,27 +26,34 @@ from jagline.formats._keys import KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import ITEM, Role, is_position
 from jagline.interactions._catalog import Spellings
 from jagline.interactions._layouts import item_notation, names_for, without_positions
-from jagline.interactions._lists import Lists, is_list
+from jagline.interactions._lists import Lists, is_list, lengths_of
 from jagline.interactions._options import LogOptions
 from jagline.interactions._packing import SAME_IDS, listed_items
 from jagline.interactions._summaries import Summaries
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 from jagline.util._sparse_matrix import SparseMatrix
+from collections.abc import Callable
 
-_VERSION = 1
+_VERSION = 2  # of a table that `hashes_ids`; others have 1
 _RANGES = 8  # of a column of numbers
 _LEAST_SHARED = 0.3  # of a column's ids; below this it holds names, which tell nothing of another row
 
 
 @dataclass(frozen=True, eq=False)
 class Attributes:
-    """`table` has a parsed column for each of the `fields`, named by its number. `columns` has all the file's names."""
+    """`table` has a parsed column for each of the `fields`, named by its number.
+
+    Args:
+        columns: All the names in the file.
+        hashes_ids: Each id in a cell stands as its hash, so that a table of users can go into an export.
+    """
 
     table: SideTable | None = None
     fields: tuple[Field, ...] = ()
     columns: tuple[str, ...] = ()
     trait_keys: tuple[int, ...] = ()
+    hashes_ids: bool = False
 
     @classmethod
     def fit(cls, path: Path, role: Role, inputs: LogOptions, spellings: Spellings, summaries: Summaries) -> Self:
@@ -58,7 +65,8 @@ class Attributes:
                 say(f"{name} of {whole.file} is not used: it sums up the log, and would tell the ranker of the future")
             else:
                 fields += filter(None, starmap(_if_useful, readings))
-        return cls(None, tuple(fields), tuple(sorted(whole.columns)))._with_rows(whole, key, role).with_own_traits()
+        empty = cls(None, tuple(fields), tuple(sorted(whole.columns)), hashes_ids=role is not ITEM)
+        return empty._with_rows(whole, key, role).with_own_traits()
 
     def with_own_traits(self) -> Self:
         assert self.table is not None
@@ -77,7 +85,7 @@ class Attributes:
         names = [
             whole.require(each.name, remedy="The run's table had it; add it, empty if need be") for each in self.fields
         ]
-        parsed = {str(number): _parsed(each, whole, names[number]) for number, each in enumerate(self.fields)}
+        parsed = {str(number): self._cells_in(each, whole, names[number]) for number, each in enumerate(self.fields)}
         table = SideTable.of(replace(whole, columns={key.name: whole.columns[key.name]} | parsed), key, key.name)
         return replace(self, table=table if role is ITEM else table.without_keys())
 
@@ -89,22 +97,44 @@ class Attributes:
         given = self.cells(np.full(1 if chunk is None else len(chunk), -1))
         for each, (number, column) in zip(self.fields, given.items(), strict=True):
             if chunk is not None and (name := chunk.find(each.name)):
-                column = _parsed(each, chunk, name)
+                column = self._cells_in(each, chunk, name)
             given[number] = column.fill_null([] if is_list(column) else np.nan if isinstance(each, Bucketed) else "")
         return given
 
-    def without_rows(self) -> Self:
-        """For an export that must tell nothing of single users."""
-        return self if self.table is None else replace(self, table=self.table.where(np.zeros(len(self.table), bool)))
+    def coarsened(self, rows_of: Callable[[str, pa.Array], np.ndarray]) -> Self:
+        """For an export: values that the model cannot tell apart, such as the ages in one range, become one of them.
 
-    @property
-    def lacks_rows(self) -> bool:
-        """Whether the rows were left out, although the model reads them."""
-        return bool(self.fields) and not self.table
+        `rows_of` gives the ranker's table rows for some values of the column with this name.
+        """
+        assert self.table is not None
+        columns = dict(self.table.columns)
+        for number, each in enumerate(self.fields):
+            if isinstance(each, Vector):
+                continue
+            values = pc.list_flatten(column) if is_list(column := columns[str(number)]) else column
+            distinct = values.drop_null().unique().sort()
+            traits = self._traits.find(_trait_keys(number, each, distinct))
+            classes = np.stack([traits, rows_of(str(number), distinct)])
+            _, firsts, places = np.unique(classes, axis=1, return_index=True, return_inverse=True)
+            values = distinct.take(firsts[places]).take(pc.index_in(values, distinct))
+            if is_list(column):
+                values = as_lists(values, lengths_of(column))
+            columns[str(number)] = values
+        return replace(self, table=replace(self.table, columns=columns, lines=np.zeros_like(self.table.lines)))
+
+    def _cells_in(self, field: Field, chunk: Chunk, name: str) -> pa.Array:
+        column = _parsed(field, chunk, name)
+        if not (self.hashes_ids and isinstance(field, IdField)):
+            return column
+        ids = pc.list_flatten(column) if is_list(column) else column
+        hashes = pa.array(hash_text(ids.fill_null("")), mask=ids.is_null().to_numpy(zero_copy_only=False))
+        ids = pc.binary_join_element_wise("h", hashes.cast(pa.string()), "")
+        return as_lists(ids, lengths_of(column)) if is_list(column) else ids
+
 
     def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> None:
         """Say what is used of the table, and how many of the log's users or items, which have these keys, it lacks."""
-        if not self.table:
+        if self.table is None:
             return
         if (lacking := (self.find(keys) < 0).mean()) == 1 and must_match:
             raise JaglineError(f"--{noun} has none of the log's {noun}; {SAME_IDS}")
@@ -116,8 +146,9 @@ class Attributes:
     def save(self, file: Path) -> None:
         if self.table is not None:
             fields = [asdict(each) | {"kind": each.kind, "examples": ()} for each in self.fields]
-            content = {"fields": fields, "columns": self.columns, "traits": self.trait_keys}
-            write_json(file.with_suffix(".json"), {"format": "jagline-attributes", "version": _VERSION} | content)
+            content: dict[str, Any] = {"fields": fields, "columns": self.columns, "traits": self.trait_keys}
+            content |= {"format": "jagline-attributes", "version": _VERSION if self.hashes_ids else 1}
+            write_json(file.with_suffix(".json"), content)
             self.table.save(file.with_suffix(".arrow"))
 
     @classmethod
@@ -127,7 +158,7 @@ class Attributes:
         content = read_versioned(file.with_suffix(".json"), "attributes", _VERSION)
         fields = tuple(from_json(KINDS[each["kind"]], each) for each in content["fields"])
         table = SideTable.load(file.with_suffix(".arrow"))
-        return cls(table, fields, tuple(content["columns"]), tuple(content["traits"]))
+        return cls(table, fields, tuple(content["columns"]), tuple(content["traits"]), content["version"] > 1)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The row for each key of a user or an item, or -1."""
@@ -150,29 +181,25 @@ class Attributes:
         return SparseMatrix.of(keys.row_ids, numbers, keys.values >> np.uint64(48), count).where(numbers >= 0)
 
     def _keys_of(self, cells: Mapping[str, pa.Array], count: int) -> Lists:
-        """A trait's key is the number of its field, followed by 48 bits of a hash of its value."""
         rows, keys = [np.empty(0, np.int64)], [np.empty(0, np.uint64)]
         for number, each in enumerate(self.fields):
             if isinstance(each, Vector):
                 continue
             column = cells[str(number)]
             values = pc.list_flatten(column) if is_list(column) else column.drop_null()
-            if isinstance(each, Bucketed):
-                hashes = hash_integers(np.searchsorted(each.edges, values.to_numpy(), "right"))
-            else:
-                hashes = hash_text(values)
             owners = pc.list_parent_indices(column) if is_list(column) else pc.indices_nonzero(column.is_valid())
             rows.append(owners.to_numpy().astype(np.int64))
-            keys.append(hashes >> np.uint64(16) | np.uint64(number << 48))
+            keys.append(_trait_keys(number, each, values))
         order = np.argsort(owner := np.concatenate(rows), kind="stable")
         return Lists(np.concatenate(keys)[order], np.bincount(owner, minlength=count))
 
     def for_ranker(self, prefix: str, cells: Mapping[str, pa.Array], now: float, horizon: float) -> dict[str, pa.Array]:
         """A date, such as that of an item's launch, becomes an age, which means the same in every window."""
-        return {
-            f"{prefix}_{name}": pc.divide(pc.subtract(now, column), horizon) if isinstance(each, Time) else column
-            for each, (name, column) in zip(self.fields, cells.items(), strict=True)
-        }
+        inputs = {}
+        for name, column in cells.items():
+            is_date = isinstance(self.fields[int(name)], Time)
+            inputs[f"{prefix}_{name}"] = pc.divide(pc.subtract(now, column), horizon) if is_date else column
+        return inputs
 
     @cached_property
     def _rows(self) -> KeyIndex:
@@ -182,6 +209,15 @@ class Attributes:
     @cached_property
     def _traits(self) -> KeyIndex:
         return KeyIndex(np.array(self.trait_keys, np.uint64))
+
+
+def _trait_keys(number: int, field: Field, values: pa.Array) -> np.ndarray:
+    """A trait's key is the `number` of its field, followed by 48 bits of a hash of its value."""
+    if isinstance(field, Bucketed):
+        hashes = hash_integers(np.searchsorted(field.edges, values.to_numpy(), "right"))
+    else:
+        hashes = hash_text(values)
+    return hashes >> np.uint64(16) | np.uint64(number << 48)
 
 
 def _read(path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> tuple[Chunk, Category]:

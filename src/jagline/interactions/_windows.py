@@ -57,7 +57,7 @@ class Events:
     def digest(self) -> str:
         """Equal for the same events, whatever the catalog."""
         arrays = self.users, self.items.lengths, self.catalog.keys[self.items.values], self.times
-        return xxhash.xxh3_128_hexdigest("".join(xxhash.xxh3_128_hexdigest(each.tobytes()) for each in arrays))
+        return xxhash.xxh3_128_hexdigest(b"".join(xxhash.xxh3_128_digest(each.tobytes()) for each in arrays))
 
     def where(self, mask: np.ndarray) -> Self:
         """Users who are left with no event are left out."""

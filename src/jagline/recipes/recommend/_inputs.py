@@ -26,7 +26,8 @@ from jagline.pipeline._preprocessor import Dependencies
 from jagline.recipes import FeaturePreprocessor, Source
 from jagline.recipes._histories import Interactions
 from jagline.recipes._stores import saved_settings
-from jagline.recipes.recommend._sources import VERSION
+from jagline.recipes.recommend._sources import VERSION, Snapshot
+from jagline.features.kinds import IdField
 
 TABLES, SERVED = "tables", "served"  # folders in a run; the second has the snapshot of all the events
 WINDOW = "window"  # in the metadata of a run's own test split
@@ -73,10 +74,7 @@ class LogAndRequests(Interactions):
         usual = super().depends_on(source, fitted)
         if fitted is None or source.labelled:
             return usual
-        table = fitted.user_table
-        return usual._replace(
-            settings=[usual.settings, repr(table.fields), table.lacks_rows and not source.options.users]
-        )
+        return usual._replace(settings=[usual.settings, repr(fitted.user_table.fields), fitted.user_table.hashes_ids])
 
     def describe(self, store: jl.Store) -> str:
         return super().describe(store).rpartition(" and ")[0]  # categories come from --items alone
@@ -126,8 +124,7 @@ class LogAndRequests(Interactions):
 
         is_quick = keys <= {"user", "history", "exclude"}
         if "user" in keys and reading.lacks_users:  # the usual way refuses a user who comes without what it lacks
-            is_quick &= "history" in keys and not self.user_table.fields
-            is_quick &= "exclude" in keys or not exclusions.lacks_ratings
+            is_quick &= "history" in keys and ("exclude" in keys or not exclusions.lacks_ratings)
         return encode if is_quick else lambda rows: None
 
     def _requests(self, source: Source) -> list[pa.RecordBatch]:
@@ -141,10 +138,6 @@ class LogAndRequests(Interactions):
                 raise jl.JaglineError(f"{chunk.file}: {user} holds lists; give one row for each user, or a frame")
             if reading.lacks_users:
                 columns.require_history()
-            if self.user_table.lacks_rows and not source.options.users:
-                problem = "holds no rows of --users. Give each row that table's columns, or pass --users"
-                for each in self.user_table.fields:
-                    columns.require_beside_user(chunk.find(each.name), each.name, problem)
             blank = pa.repeat("", len(chunk))
             request = {
                 "id": chunk.text(name) if (name := ROW_ID.find(chunk)) else blank,
@@ -160,10 +153,23 @@ class LogAndRequests(Interactions):
         return list(map(exclusions.add_bad_ratings, batches))
 
     def _leave_users_out(self, folder: Path) -> None:
+        """The table of users stays, since a request needs only the keys, but with no more than the model reads."""
         super()._leave_users_out(folder)
-        self.user_table.without_rows().save(folder / TABLES / "users")
-        assert self._run is not None
-        FeaturePreprocessor.load(as_ctr_run(self._run), None)._leave_users_out(folder)  # the ranker's
+        run, users = self._run, self.user_table
+        assert run is not None
+        (ranker := FeaturePreprocessor.load(as_ctr_run(run), None))._leave_users_out(folder)
+        encoder, snapshot = ranker.features._encoder, Snapshot.load(run.path / SERVED, users, Attributes())
+
+        def rows_of(name: str, values: pa.Array) -> np.ndarray:
+            (values,) = users.for_ranker("user", {name: values}, snapshot.now, snapshot.horizon).values()
+            for each, slot in zip(encoder.schema.fields, encoder.field_slots, strict=True):
+                if each.name == f"user_{name}":
+                    is_id = isinstance(each, IdField)
+                    return each.encode(hash_text(values) if is_id else each.derive(values.to_numpy()), slot)
+            return np.zeros(len(values), np.int32)
+
+        if users.table is not None:
+            users.coarsened(rows_of).save(folder / TABLES / "users")
 
 
 def _history(columns: LogChunk, cells: CellReader) -> dict[str, pa.Array]:

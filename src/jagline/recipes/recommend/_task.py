@@ -146,10 +146,6 @@ class RecommendTask(Task[LogAndRequests, Options]):
                 "this export holds no histories, and the log has no events before the window that is scored. Give the "
                 "earlier events too, or export the run again with --with-histories"
             )
-        if self.users.lacks_rows:
-            raise jl.JaglineError(
-                "this export holds no rows of --users; pass --users, or export the run again with --with-histories"
-            )
         if not len((past := events.until(start)).users):
             raise jl.JaglineError("no event comes before the window that is scored; give later events")
         funnel = self.served if events is self.events and start >= self.served.snapshot.now else self.funnel_of(past)
