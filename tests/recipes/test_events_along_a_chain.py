@@ -81,7 +81,7 @@ def test_validating_on_what_the_chain_has_learnt_or_learns_now_is_refused(monday
         trained(tmp_path, recipe, "tuesday", day, monday, valid=write(tmp_path, log("ann a1 b2"), "valid.csv"))
 
 
-@pytest.mark.parametrize("recipe", map(find_recipe, SMALL), ids=SMALL)
+@pytest.mark.parametrize("recipe", list(map(find_recipe, SMALL)), ids=list(SMALL))
 def test_without_times_a_learnt_validation_file_is_told_from_habits(recipe, tmp_path):
     def prepare_with(train, valid):
         paths = [write(tmp_path, train, "train.txt")], [write(tmp_path, valid, "valid.txt")]

@@ -4,6 +4,8 @@ import json
 import math
 import subprocess
 import sys
+from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,6 @@ import pytest
 from shop_logs import KINDS, START, WEEK, WEEKS, kind_of, launched, region_of, shop, staples
 
 import jagline as jl
-from jagline.features import Features
 from jagline.interactions._attributes import Attributes
 from jagline.interactions._windows import users_of
 
@@ -142,8 +143,7 @@ def test_a_signal_in_the_table_of_items_is_learnt_for_new_items(folder):
 def test_newer_tables_are_taken_at_scoring(folder, tmp_path):
     (tmp_path / "users.csv").write_text("USER;Region;age;born;hobbies\nfresh;r1;30;;golf\n")
     more = pd.DataFrame({"item": ["a", "b"], "kind": ["k0", "k1"], "launch": END, "tags": "a"})
-    pd.concat([ITEMS, more]).to_parquet(tmp_path / "items.parquet")
-    newer = {"users": tmp_path / "users.csv", "items": tmp_path / "items.parquet"}
+    newer = {"users": tmp_path / "users.csv", "items": pd.concat([ITEMS, more])}
     assert set(staples(1)) <= set(lists(jl.load(folder / "run", **newer), {"user": "fresh"})[0])
     assert lists(jl.load(folder / "run", **newer, allow=["a", "b"]), [{"user": "u0"}, {"user": "u5"}]) == [
         ["a", "b"],
@@ -211,7 +211,9 @@ def test_an_export_serves_without_torch_and_holds_no_more_of_a_user_than_the_mod
     wanted = model.predict(rows).to_pydict()
     assert found["item"] == wanted["item"] and found["score"] == pytest.approx(wanted["score"], abs=1e-4)
     content = b"".join(file.read_bytes() for file in served.rglob("*") if file.is_file())
-    assert not any(text in content for text in (b"u399", b"example.com", b"chess")) and not list(served.rglob("histories"))
+    assert not any(text in content for text in (b"u399", b"example.com", b"chess")) and not list(
+        served.rglob("histories")
+    )
     held, whole = (Attributes.load(each / "tables" / "users") for each in (served / "preprocessing", folder / "run"))
     assert "chess" not in str(held.table.columns)
     born = str([each.name for each in held.fields].index("born"))
@@ -249,6 +251,22 @@ def test_a_ranker_that_loses_gives_way_to_the_best_source_and_a_horizon_is_chose
     assert scores["ndcg@10"] == scores[f"{scores['order']}_ndcg@10"] > scores["ranker_ndcg@10"]
     page = (out / "report.html").read_text()
     assert all(title in page for title in ("each source alone", "New and known users", "The funnel"))
+
+
+def test_a_run_that_stopped_before_it_chose_the_order_is_unfinished(folder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("jagline.recipes.recommend._evaluation.funnel_scores", Mock(side_effect=KeyboardInterrupt))
+        train(folder, "stopped", EVENTS, steps=1)
+    for use in (jl.load, partial(jl.export, out=folder / "never")):
+        with pytest.raises(jl.JaglineError, match=r"unfinished.*same training command again"):
+            use(folder / "stopped")
+    assert len(jl.load(train(folder, "stopped", EVENTS, steps=1)).predict({"user": "u3"})) == 10
+
+
+def test_a_late_event_among_later_ones_is_not_scored(folder, model, command):
+    later = LAST.assign(time=LAST.time + 2 * WEEK)
+    pd.concat([LAST[:1], later]).to_csv(folder / "late.csv", index=False)  # which is late for `run` alone
+    assert model.evaluate(folder / "late.csv") == pytest.approx(model.evaluate(later))
 
 
 @pytest.mark.parametrize(

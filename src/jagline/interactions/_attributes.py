@@ -4,7 +4,7 @@ A trait is a value that several rows share, such as one genre, or one eighth of 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import starmap
@@ -33,7 +33,6 @@ from jagline.interactions._summaries import Summaries
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say
 from jagline.util._sparse_matrix import SparseMatrix
-from collections.abc import Callable
 
 _VERSION = 2  # of a table that `hashes_ids`; others have 1
 _RANGES = 8  # of a column of numbers
@@ -73,8 +72,8 @@ class Attributes:
         keys, counts = np.unique(self._keys_of(self.table.columns, len(self.table)).values, return_counts=True)
         return replace(self, trait_keys=tuple(keys[counts > 1].tolist()))
 
-    def renewed(self, path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
-        """With the rows of a newer table, which is read as the first one was."""
+    def renewed(self, path: Any, role: Role, inputs: LogOptions, spellings: Spellings) -> Self:
+        """With the rows of a newer table, which is read as the first one was. `path` may be a frame."""
         if self.table is None and role is not ITEM:
             raise JaglineError(
                 "the run was trained without --users, so it cannot use that table; train a new run with it"
@@ -131,17 +130,17 @@ class Attributes:
         ids = pc.binary_join_element_wise("h", hashes.cast(pa.string()), "")
         return as_lists(ids, lengths_of(column)) if is_list(column) else ids
 
-
-    def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> None:
-        """Say what is used of the table, and how many of the log's users or items, which have these keys, it lacks."""
+    def report(self, noun: str, keys: np.ndarray, *, must_match: bool = False) -> float:
+        """Say what is used of the table, and return the share of the log's users or items (`keys`) that it lacks."""
         if self.table is None:
-            return
-        if (lacking := (self.find(keys) < 0).mean()) == 1 and must_match:
+            return 0.0
+        if (lacking := float((self.find(keys) < 0).mean())) == 1 and must_match:
             raise JaglineError(f"--{noun} has none of the log's {noun}; {SAME_IDS}")
         used = {each.name: each.kind for each in reversed(self.fields)}
         kinds = [f"{name} ({used.get(name, 'not used')})" for name in self.columns if name != self.table.key]
         found = f"--{noun} has {len(self.table):,} rows, and lacks {lacking:.1%} of the log's {noun}"
         say(f"{'warning: ' * bool(lacking > 0.5)}{found}. Its columns: {', '.join(kinds) or 'none'}")
+        return lacking
 
     def save(self, file: Path) -> None:
         if self.table is not None:
@@ -220,14 +219,15 @@ def _trait_keys(number: int, field: Field, values: pa.Array) -> np.ndarray:
     return hashes >> np.uint64(16) | np.uint64(number << 48)
 
 
-def _read(path: Path, role: Role, inputs: LogOptions, spellings: Spellings) -> tuple[Chunk, Category]:
+def _read(path: Any, role: Role, inputs: LogOptions, spellings: Spellings) -> tuple[Chunk, Category]:
     """The table, and its key, which is spelt as in the log. Items may also come as `din` takes their categories."""
-    names, spelling = [*names_for(without_positions(inputs), role), "id"], spellings.users
-    if role is ITEM:
-        spelling, files = spellings.items, list(input_files(path))
-        if is_position(inputs.category_column) or any(
-            item_notation(file, inputs) or file.name.endswith(".dat") for file in files
-        ):
+    names, spelling = (
+        [*names_for(without_positions(inputs), role), "id"],
+        spellings.items if role is ITEM else spellings.users,
+    )
+    if role is ITEM and isinstance(path, Path):
+        are_categories = (item_notation(file, inputs) or file.name.endswith(".dat") for file in input_files(path))
+        if is_position(inputs.category_column) or any(are_categories):
             whole = read_whole(listed_items(replace(inputs, items=path), spellings).table)
             return replace(whole, file=str(path)), Category(name="id", spelling=spelling)
     whole = read_whole(path, names)

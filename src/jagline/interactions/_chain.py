@@ -76,6 +76,12 @@ class LogChain:
         jl.write(out, rows_of_log(self.histories.store), metadata=day.store.metadata)
         copy_store(self.histories.store.path, out / HISTORIES)
 
+    def learnt_events(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """As `events_of`, for the events that the chain has learnt."""
+        for batch in in_parts(self.histories.store):
+            is_learnt, (keys, times) = self.split.parts(batch).values <= TRAIN, _events_in(self.histories, batch)
+            yield keys[is_learnt], times[is_learnt]
+
     def learnt_share(self, rows: HistoryRows) -> float:
         """Of the positive rows. A share that chance explains, since people take items again, counts as none."""
         counts = sum((self._count_learnt(rows, batch) for batch in in_parts(rows.store, rows=256)), np.zeros(3))
@@ -105,6 +111,27 @@ class LogChain:
         is_found = are_inside(known, ending) & ~are_inside(before, known)  # what follows all that is learnt is new
         repeats = known.filter(occurrences_before(_pair_keys(known)) > 0).lengths
         return np.array([is_found.sum(), (repeats / known.lengths.clip(min=1)).sum(), len(batch)])
+
+
+def events_of(rows: HistoryRows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """In parts: a hash of each row's event, and its time or else 0."""
+    if not rows.from_log:
+        yield _row_keys(rows), np.zeros(len(rows.store))
+        return
+    for batch in in_parts(rows.store):
+        numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
+        keys, times = _events_in(rows.histories, given := rows.histories.take(numbers))
+        places = Lists.from_arrow(given["items"]).starts[owners] + batch["position"].to_numpy()
+        yield keys[places], times[places]
+
+
+def _events_in(histories: Histories, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+    """Without times, an event is told by the item before it as well."""
+    items = Lists.from_arrow(batch["items"])
+    users, keys = batch["user"].to_numpy()[items.row_ids], histories.catalog.keys[items.values]
+    if "times" in batch.column_names:
+        return _hash_of(users, keys), histories.seconds(batch)
+    return _hash_of(users, keys, np.where(items.positions == 0, keys, np.roll(keys, 1))), np.zeros(len(keys))
 
 
 def _hash_of(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
@@ -284,6 +311,10 @@ class LabelledChain:
     def write_again(self, day: HistoryRows, out: Path) -> None:
         """For a resume: write what `write_with` did when this run began."""
         copy_store(self.rows.store.path, out)
+
+    def learnt_events(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        keys, _, parts = self._all_rows()
+        yield keys[parts != VALID], np.zeros((parts != VALID).sum())
 
     def learnt_share(self, rows: HistoryRows) -> float:
         """Rows can be alike by chance, so this leaves out as many as are alike among themselves."""

@@ -49,10 +49,11 @@ class Interactions(Preprocessor):
     histories in the folder `HISTORIES` knows its users.
     """
 
-    next_item = False
+    next_item = False  # as `Reading` takes it
+    has_categories = True  # whether `--items` lists categories for the log, and is not a table of the recipe's own
 
     def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
-        self.vocabulary, self._run, self._items = vocabulary, run, items
+        self.vocabulary, self._run, self._items = vocabulary, run, items if self.has_categories else None
         # All are opened now, since a run or an export may be replaced while it is served.
         self._users = Histories.open(path) if run and (path := run.path / HISTORIES).is_dir() else None
         self._training_items = self._users.catalog if self._users else None
@@ -187,7 +188,8 @@ class Interactions(Preprocessor):
 
     @classmethod
     def _first_reading(cls, source: Source) -> Reading:
-        return Reading(source=source, inputs=LogOptions.of(source.options), next_item=cls.next_item)
+        inputs = replace(LogOptions.of(source.options), items=source.options.items if cls.has_categories else None)
+        return Reading(source=source, inputs=inputs, next_item=cls.next_item)
 
     def _reading(self, source: Source) -> Reading:
         options, spellings = source.options, self.vocabulary.spellings
@@ -198,12 +200,12 @@ class Interactions(Preprocessor):
                 like=None if source.purpose == "train" else self.vocabulary,
                 is_older=self._is_older,
             )
-        inputs = self._training_inputs
-        if inputs.items and not options.items:  # a position of the categories was in that file
+        inputs, items = self._training_inputs, options.items if self.has_categories else None
+        if inputs.items and not items:  # a position of the categories was in that file
             inputs = without_positions(inputs, [CATEGORY])
         inputs = replace(
             inputs,
-            items=options.items,
+            items=items,
             format=options.format,
             skip_bad_rows=options.skip_bad_rows,
             padding=options.padding or inputs.padding,

@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 import jagline as jl
+from jagline.features._learnt import RowKeys
 from jagline.formats._roles import is_position
 from jagline.interactions._catalog import Catalog, open_store
+from jagline.interactions._chain import events_of
 from jagline.interactions._examples import unknown_shares
 from jagline.interactions._filters import Filters, read_allowed
 from jagline.interactions._histories import HISTORIES, Histories, HistoryRows
@@ -19,6 +21,7 @@ from jagline.interactions._lists import Lists
 from jagline.interactions._popularity import POPULARITY, OwnItems, Popularity, Repeats
 from jagline.interactions._split import NEW, known_rows
 from jagline.loading._derived import derived
+from jagline.pipeline._sketch import sample_of_events
 from jagline.pipeline._task import Encoded, OptionsT
 from jagline.recipes import Data, Setup, Task
 from jagline.recipes._histories import Interactions
@@ -113,6 +116,12 @@ class RecommendingTask(Task[InteractionsT, OptionsT]):
     def learnt_share(self, encoded: Encoded) -> float:
         chain = self.preprocessor.chain  # which an export without histories lacks
         return chain.learnt_share(HistoryRows.of(encoded.store)) if chain else 0.0
+
+    def _learnt_keys(self) -> list[RowKeys]:
+        return [sample_of_events(chain.learnt_events())] if (chain := self.preprocessor.chain) else []
+
+    def _keys_of(self, encoded: Encoded) -> RowKeys:
+        return sample_of_events(events_of(HistoryRows.of(encoded.store)))
 
     def with_records(self, setup: Setup) -> Setup:
         """The setup, with what scoring will read from the run."""

@@ -9,15 +9,17 @@ import numpy as np
 import jagline as jl
 from jagline.interactions._windows import hits_in, users_of
 from jagline.loading._memory_store import MemoryStore
+from jagline.pipeline._continuing import weights_id
 from jagline.pipeline._scorer import Scorer
 from jagline.recipes.panels import Bars, Panel, Sample, Table
 from jagline.recipes.recommend._options import Scoring
 from jagline.recipes.recommend._sources import VERSION
 from jagline.remote._cache import temporary_folder
 from jagline.runs._folder import replace_attachment
+from jagline.runs._layout import WEIGHTS
 from jagline.util._estimates import interval, mean_of
 from jagline.util._files import read_versioned, write_json
-from jagline.util._messages import say
+from jagline.util._messages import say, say_progress
 
 ORDER, RANKER = "order.json", "ranker"
 _MOST_VALIDATED = 10_000
@@ -59,7 +61,8 @@ def _ends(name: str, estimate: Any) -> dict[str, float]:
 
 def choose_order(run: jl.Run, model: Any, device: str) -> None:
     """Record in the run whether the ranker or a single source is to order the candidates."""
-    task: Any = (scorer := Scorer(run, Scoring(device=device), model)).task
+    say_progress("comparing the ranker with each source")
+    task: Any = (scorer := Scorer(run, Scoring(device=device, checkpoint="best"), model)).task
     users = MemoryStore(users_of(task.events.between(*(window := task.record["validation"])))[:_MOST_VALIDATED])
     scores = _by_order(funnel_scores(scorer, task.window(task.events, window, users), RANKER, 10))
     best = max(list(scores)[1:], key=scores.__getitem__)
@@ -69,14 +72,22 @@ def choose_order(run: jl.Run, model: Any, device: str) -> None:
         f"{scores[best]:.4f}, so the ranker is {'used' if order == RANKER else f'not used: {best} orders the lists'}"
     )
     with temporary_folder() as folder:
-        write_json(folder / ORDER, {"format": "jagline-order", "version": VERSION, "order": order, "scores": scores})
+        content = {"order": order, "scores": scores, "model": weights_id(run)}
+        write_json(folder / ORDER, {"format": "jagline-order", "version": VERSION} | content)
         replace_attachment(run.path, run._config, ORDER, folder / ORDER)
     run._config = jl.Run(run.path)._config
 
 
-def read_order(run: jl.Run) -> dict[str, Any]:
-    """A run that has not finished has made no choice yet."""
-    return read_versioned(run.path / ORDER, "order", VERSION) if (run.path / ORDER).exists() else {"order": RANKER}
+def read_order(run: jl.Run, checkpoint: Any = None) -> dict[str, Any]:
+    """A run that has not finished has made no choice yet, so the user must ask for a `checkpoint` of its ranker."""
+    saved = read_versioned(run.path / ORDER, "order", VERSION) if (run.path / ORDER).exists() else {}
+    is_export = not (run.path / WEIGHTS).exists()
+    if checkpoint is None and not is_export and not (saved and saved.get("model") in (None, weights_id(run))):
+        raise jl.JaglineError(
+            f"{run.url or run.path} is unfinished: its ranker has not been compared with the sources. If its job is "
+            "still running, wait for it; if not, run the same training command again"
+        )
+    return saved or {"order": RANKER}
 
 
 def _by_order(scores: dict[str, Any]) -> dict[str, Any]:

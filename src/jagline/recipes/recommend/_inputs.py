@@ -11,6 +11,7 @@ import pyarrow as pa
 
 import jagline as jl
 from jagline.features._spelling import Spelling, as_lists
+from jagline.features.kinds import IdField
 from jagline.formats._input_file import MAX_ROW_ENTRIES
 from jagline.formats._keys import hash_text
 from jagline.formats._roles import HISTORY, ROW_ID, USER
@@ -27,7 +28,6 @@ from jagline.recipes import FeaturePreprocessor, Source
 from jagline.recipes._histories import Interactions
 from jagline.recipes._stores import saved_settings
 from jagline.recipes.recommend._sources import VERSION, Snapshot
-from jagline.features.kinds import IdField
 
 TABLES, SERVED = "tables", "served"  # folders in a run; the second has the snapshot of all the events
 WINDOW = "window"  # in the metadata of a run's own test split
@@ -50,18 +50,14 @@ class LogAndRequests(Interactions):
     has_history   whether the row brings a `history` of items' keys, with `times` that may be NaN
     """
 
-    next_item, _listed_items = True, None
+    next_item, has_categories = True, False
 
     def __init__(self, vocabulary: Catalog, run: "jl.Run | None" = None, items: Path | None = None) -> None:
-        super().__init__(vocabulary, run)
+        super().__init__(vocabulary, run, items)
         self.user_table = Attributes.load(run.path / TABLES / "users") if run else Attributes()
 
-    @classmethod
-    def _first_reading(cls, source: Source) -> Reading:
-        return _without_items(super()._first_reading(source))
-
     def _reading(self, source: Source) -> Reading:
-        reading = replace(_without_items(super()._reading(source)), other_columns=(_TIMES, *self.user_table.columns))
+        reading = replace(super()._reading(source), other_columns=(_TIMES, *self.user_table.columns))
         # The table of users serves as a file to predict for, also if it calls their column `id`.
         if source.name and not source.labelled and (table := self.user_table.table) and ROW_ID.is_usual(table.own_key):
             first = next(source._again().chunks([*names_for(reading.inputs, USER, HISTORY), table.own_key]), None)
@@ -187,8 +183,3 @@ def _history(columns: LogChunk, cells: CellReader) -> dict[str, pa.Array]:
         flat = replace(chunk, columns={name: lists.filter(fits).flatten()}, lines=chunk.lines.repeat(wanted * fits))
         seconds[fits.repeat(wanted)] = time.format.read(flat, name)
     return {"history": keys_of(items), _TIMES: Lists(seconds, wanted).to_arrow()}
-
-
-def _without_items(reading: Reading) -> Reading:
-    """`--items` is a table of its own here, and not a list of categories for the log."""
-    return replace(reading, inputs=replace(reading.inputs, items=None))

@@ -6,6 +6,7 @@ from pathlib import Path
 from jagline import recipes
 from jagline.interactions._options import NOT_INHERITED, LogScoring, RecommendingOptions
 from jagline.util._durations import seconds_in
+from jagline.util._option_set import OR_CONTENT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +27,9 @@ class Options(RecommendingOptions):
 class Scoring(LogScoring, recipes.Scoring):
     top: int = 10
     """How many best items predict writes for each user, and the K of eval's ndcg@K and recall@K."""
-    items: Path | None = None
+    items: Path | None = field(default=None, metadata=OR_CONTENT)
     """A newer table of items, in place of the run's."""
-    users: Path | None = None
+    users: Path | None = field(default=None, metadata=OR_CONTENT)
     """A newer table of users, in place of the run's."""
 
     def __post_init__(self) -> None:

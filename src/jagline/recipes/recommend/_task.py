@@ -38,6 +38,7 @@ from jagline.util._durations import seconds_in
 from jagline.util._messages import say
 
 _ROWS_AT_ONCE = 4096
+_MOST_LATE = 0.05  # of the events in a file of later ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,7 @@ class RecommendTask(Task[LogAndRequests, Options]):
 
     schema = pa.schema({"row": pa.int64(), "user": pa.string()} | TOP_SCHEMA)
     _answer_columns, _reads_any_store = ("group", "relevant"), True
+    _rival: "RecommendTask | None" = None  # in `compare`, the other model's task, which must score the same events
 
     def __init__(
         self, preprocessor: LogAndRequests, options: Options, run: jl.Run | None = None, scoring: Any = None
@@ -79,17 +81,22 @@ class RecommendTask(Task[LogAndRequests, Options]):
         view, self.record = as_ctr_run(run), run.settings["setup"]
         ranking = ctr.recipe.Options(**view.settings["options"])
         self.ranker = ClickTask(FeaturePreprocessor.load(view, None), ranking, view, ctr.recipe.Scoring())
-        self.items, self.order = Attributes.load(run.path / TABLES / "items"), read_order(run)["order"]
+        self.items, self.order = (
+            Attributes.load(run.path / TABLES / "items"),
+            read_order(run, scoring.checkpoint)["order"],
+        )
         how = preprocessor._training_inputs, preprocessor.vocabulary.spellings
-        self.users = self.users.renewed(scoring.users, USER, *how) if scoring.users else self.users
-        self.items = self.items.renewed(scoring.items, ITEM, *how) if scoring.items else self.items
-        self.tables_id = None if scoring.users or scoring.items else self.record["tables"]
         self.events = Events.of(preprocessor._users) if preprocessor._users else None
+        self.tables_id = self.record["tables"] if scoring.users is scoring.items is None else None
+        if scoring.users is not None:
+            self.users = self.users.renewed(scoring.users, USER, *how)
+            if self.events:
+                self.users.report("users", self.events.users)
+        if scoring.items is not None:
+            self.items = self.items.renewed(scoring.items, ITEM, *how)
         snapshot = Snapshot.load(run.path / SERVED, self.users, self.items)
-        if scoring.items:
-            self.items.report("items", snapshot.catalog.keys)
-        if scoring.users and self.events:
-            self.users.report("users", self.events.users)
+        if scoring.items is not None and self.items.report("items", snapshot.catalog.keys) and scoring.allow is None:
+            say("items that --items lacks can still be recommended; to prevent that, give the table to --allow too")
         if scoring.allow is not None:
             self._listed = read_allowed(scoring.allow, snapshot.all_items, how[0])
         self.served = self._funnel(snapshot, self.events)
@@ -128,15 +135,24 @@ class RecommendTask(Task[LogAndRequests, Options]):
             return Requests(store, unknown=partial(self._unknown, store), task=self, funnel=self.served)
         if WINDOW in store.metadata:
             return self.window(self.events, Window(*store.metadata[WINDOW]), store)
-        given, now = Events.of(HistoryRows.of(store).histories), self.served.snapshot.now
-        first, last = given.times.min(), given.times.max()
-        # Events that all come after the run's are what it is to foresee. Of any others, the last horizon is.
-        start = now if first > now else max(np.nextafter(first, -math.inf), last - self.horizon)
-        known = self.events if first > start else self.events.joined(given) if self.events else given
-        users = users_of(later := given.between(start, last))
-        say(f"scoring the events of {len(users):,} users from {shown_moment(later.times.min())} on")
+        given, tasks = Events.of(HistoryRows.of(store).histories), (self, self._rival or self)
+        first, last, known = given.times.min(), given.times.max(), self.events
+        # Events after the run's are what it is to foresee, even if a few late ones came with them.
+        after, start = max(each.served.snapshot.now for each in tasks), self.served.snapshot.now
+        if np.mean(given.times <= after) > _MOST_LATE:  # of any other file, the last horizon is scored
+            after = start = max(np.nextafter(first, -math.inf), last - min(each.horizon for each in tasks))
+            if first <= start:
+                known = known.joined(given) if known else given
+        users = users_of(later := given.between(after, last))
+        left_out = (
+            f"; {count:,} earlier events are not scored" if (count := len(given.times) - len(later.times)) else ""
+        )
+        say(f"scoring the events of {len(users):,} users from {shown_moment(later.times.min())} on{left_out}")
         digest = xxhash.xxh3_64_hexdigest(users.serialize())
         return self.window(known, Window(start, last), derived(store, "the users of a window", lambda: [users], digest))
+
+    def _compare_with(self, other: Any) -> None:
+        self._rival = other
 
     def window(self, events: Any, window: Window, users: jl.Store | MemoryStore) -> Requests:
         """These users, with a funnel that knows the `events` up to the window's start."""

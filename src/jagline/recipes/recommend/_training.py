@@ -40,6 +40,7 @@ from jagline.recipes._recommending import describe_repeats, options_to_keep
 from jagline.recipes.recommend._evaluation import choose_order
 from jagline.recipes.recommend._inputs import SERVED, TABLES, WINDOW, as_ctr_run
 from jagline.recipes.recommend._sources import VERSION
+from jagline.store._manifest import MANIFEST
 from jagline.util._files import checksum
 from jagline.util._messages import quietly, say, say_progress
 
@@ -79,7 +80,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     else:
         say(describe_repeats(repeats))
     task.options = replace(task.options, keep_seen=repeats.keep_seen)
-    tables = _tables(task, events.joined(tested) if tested else events, train[-1].start, data.continued)
+    tables = _tables(task, log.store.path, events.joined(tested) if tested else events, train[-1].start, data.continued)
     key = [log.histories.fingerprint, task.tables_id, task.horizon, repeats.keep_seen, valid]
 
     def write_lists(folder: Path) -> None:
@@ -141,10 +142,10 @@ def _windows(events: Events, test: Window, horizon: str) -> tuple[Window, list[W
     return valid, train, int(lists[len(train) - 1])
 
 
-def _tables(task: Any, events: Events, start: float, continued: jl.Run | None) -> Path:
+def _tables(task: Any, log: Path, events: Events, start: float, continued: jl.Run | None) -> Path:
     """A continued run keeps the earlier one's columns, and its rows too unless it is given a newer table.
 
-    `start` is that of the first window.
+    `log` is the store of the training events, `events` has those of --test too, and `start` is the first window's.
     """
     inputs, spellings = replace(LogOptions.of(task.options), items=None), events.catalog.spellings
     paths = {"users": task.options.users, "items": task.options.items}
@@ -161,7 +162,7 @@ def _tables(task: Any, events: Events, start: float, continued: jl.Run | None) -
 
     key = {"tables": [repr(inputs), *map(bool, paths.values()), continued and continued.settings["setup"]["tables"]]}
     key["log"] = [events.digest, repr(spellings), start]
-    folder = cached(list(filter(None, paths.values())), key, build, what="the tables of users and items")
+    folder = cached([log / MANIFEST, *filter(None, paths.values())], key, build, what="the tables of users and items")
     task.users, task.items = (Attributes.load(folder / name) for name in paths)
     task.tables_id = [checksum(file) for file in sorted(folder.iterdir())]
     task.users.report("users", events.users, must_match=True)
