@@ -350,9 +350,7 @@ def _launchers_store(launcher: LauncherEnvironment, shared: Path | None, timeout
 
 
 def _require_reachable(store: dist.Store, rank: int, size: int) -> None:
-    """Raise if a host's name resolves to loopback there, since gloo tells the other machines to connect to that
-    address.
-    """
+    """Raise if a host's name means loopback there, since gloo would tell the other machines to connect to that."""
     host, address = socket.gethostname(), "127.0.0.1"
     with suppress(OSError):
         address = str(socket.getaddrinfo(host, None)[0][4][0])

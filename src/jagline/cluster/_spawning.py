@@ -217,8 +217,7 @@ def launch(
     logs: Path | None = None,
     preload: Sequence[str] = (),
 ) -> T:
-    """Run `job` in a process for each device and each server, and return worker 0's result. No process outlives the
-    call.
+    """Run `job` in a process for each device and each server, and return worker 0's result. None outlives the call.
 
     Args:
         timeout: Seconds without progress after which a worker counts as frozen.

@@ -246,9 +246,9 @@ class Chunk:
     def describe_cell(self, name: str, row: int) -> str:
         """A cell for a message, such as "price is 'oops'"."""
         cell = self.columns[name][row]
-        cell = (
-            cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell
-        ).as_py()  # Python has no nanoseconds
+        if pa.types.is_temporal(cell.type):  # Python has no nanoseconds
+            cell = cell.cast(pa.string())
+        cell = cell.as_py()
         return f"{name} is empty" if cell in (None, "") else f"{name} is {shown(cell)}"
 
     def parse_numbers(self, name: str) -> Numbers:

@@ -85,17 +85,12 @@ def _without_headers(name: str, found: Iterator[_Rows], layout: CsvLayout) -> It
     names, told = [column_key(name) for name in layout.names], False
     cells = [*layout.names, *chain(*layout.subheaders)]
     spellings = pa.array({"", *cells, *(case(cell) for cell in cells for case in (str.lower, str.upper, str.title))})
-    is_last_byte = np.zeros(256, bool)
-    is_last_byte[[cell.encode()[-1] for cell in spellings.to_pylist() if cell]] = True
     for rows in found:
-        suspects, headers = _NO_LINES, []
-        if len(rows.lines):  # a look at one byte rules out most rows, far faster than a lookup of each cell
-            offsets, data = string_buffers(rows.columns[0])
-            may_fit = is_last_byte.take(data.take(offsets[1:] - 1, mode="clip")) if len(data) else False
-            suspects = np.flatnonzero(may_fit | (offsets[1:] == offsets[:-1]))
+        suspects, headers = np.arange(len(rows.lines)), []
         for column in rows.columns:
             if len(suspects):
-                suspects = suspects[pc.is_in(column.take(suspects), spellings).to_numpy(zero_copy_only=False)]
+                left = column if len(suspects) == len(column) else column.take(suspects)
+                suspects = suspects[pc.is_in(left, spellings).to_numpy(zero_copy_only=False)]
         for row in suspects.tolist():
             cells = [column[row].as_py() for column in rows.columns]
             keys = [column_key(cell or f"column_{number}") for number, cell in enumerate(cells, 1)]

@@ -22,7 +22,7 @@ from jagline.formats._cells import line_count, shown
 from jagline.remote._cache import cache_folder
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors
-from jagline.util._messages import one_command, quietly, say_once
+from jagline.util._messages import one_command, quietly, say_once, setting
 
 # --- What input is refused as too large. docs/input-files.md states the same numbers.
 
@@ -68,12 +68,8 @@ def reading_as(*, encoding: str | None = None, columns: Sequence[str] = ()) -> I
         columns: The names, in order, of the columns of separated text without a header. A file keeps its own header
             if that has two of these names, or two that its reader expects.
     """
-    token = _options.set(ReadOptions(_codec_name(encoding), _column_names(columns)))
-    try:
-        with one_command():
-            yield
-    finally:
-        _options.reset(token)
+    with setting(_options, ReadOptions(_codec_name(encoding), _column_names(columns))), one_command():
+        yield
 
 
 def _codec_name(encoding: str | None) -> str | None:
@@ -347,7 +343,7 @@ _ENCODING_SAMPLE_BYTES = 64 << 10
 # Not UTF-32 without a byte-order mark: such a file is more often an array of integers.
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 SEVEN_BIT = ("iso2022", "hz", "utf-7")  # encodings whose bytes are all ASCII
-# chardet takes control characters for a binary file, and then a UTF-8 file would be read in the `--encoding` given.
+# chardet would take a file with Hive's separators, which are control characters, for a binary one.
 _HIVE_SEPARATORS = bytes.maketrans(b"\1\2\3", b"\t\t\t")
 _NAME_IT = "name its encoding with --encoding, such as cp1251, shift_jis or gb18030"
 

@@ -133,7 +133,7 @@ class MemoryFile(InputFile):
     """Dicts stand for a JSON Lines file and a table for a Parquet file, which is written only if it is opened."""
 
     def __init__(self, name: str, rows: pa.Table | list[Mapping[Any, Any]]) -> None:
-        super().__init__(name, self._open_written)
+        super().__init__(name, lambda: pa.BufferReader(self._written))
         self._rows = rows
 
     def chunks(self, bad_rows: BadRows, block_bytes: int) -> Iterator[Chunk]:
@@ -166,9 +166,6 @@ class MemoryFile(InputFile):
                 problem = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise JaglineError(f"{self.name}, line {number}: {problem}") from None
         return objects
-
-    def _open_written(self) -> pa.NativeFile:
-        return pa.BufferReader(self._written)
 
     @cached_property
     def _written(self) -> pa.Buffer | bytes:

@@ -34,8 +34,8 @@ def names_beside(data: str, suffix: str) -> list[str]:
 
 
 def refuse_in_archive(member: InputFile) -> None:
-    if member.name.endswith(SUFFIX) and re.fullmatch(rb"[0-9\s]+", head(member, 512)):
-        raise JaglineError(f"{member.name} has group sizes, which are not read inside an archive; unpack it first")
+    if member.name.endswith((SUFFIX, *UNREAD_SUFFIXES)) and re.fullmatch(rb"[-+.eE0-9\s]+", head(member, 512)):
+        raise JaglineError(f"{member.name} is a file of LightGBM's that cannot be read in an archive; unpack it first")
 
 
 def with_query_ids(

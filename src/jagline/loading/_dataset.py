@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from copy import copy
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
@@ -27,22 +28,26 @@ class DatasetSource:
     """Fetches batches from a Dataset. Column types come from a sample of rows, so that all batches are alike."""
 
     runs_user_code = True
+    remote = None
 
-    def __init__(
-        self,
-        dataset: Any,
-        columns: Sequence[str] | None = None,
-        target: str = "label",
-        *,
-        collate_fn: Callable[..., Any] | None = None,
-    ) -> None:
-        """`collate_fn` is that of the DataLoader that the dataset was given in, if any."""
-        self.dataset = dataset
+    def __init__(self, given: Any, columns: Sequence[str] | None = None, target: str = "label") -> None:
+        """`given` is a Dataset, or a DataLoader."""
         self.known_columns: tuple[Column, ...] | None = None  # a resume sets this, and so reads no row it has passed
-        self._names = [columns] if isinstance(columns, str) else columns
         self._target = target
-        self.start_loader: Callable[[int], None] | None = None  # a DataLoader's `worker_init_fn`
-        self._collate_fn, self._collate = collate_fn, collate_fn or _collate_of(dataset)
+        self._names = [columns] if isinstance(columns, str) else columns
+        self.dataset = self.own_dataset = given  # they differ where each of the user's items is a whole batch
+        self.sampler: SamplerParts | None = None  # a DataLoader's own, which chooses the rows
+        self.start_loader: Callable[[int], None] | None = None
+        self._collate_fn: Callable[..., Any] | None = None
+        if isinstance(given, DataLoader):
+            self.dataset = self.own_dataset = given.dataset
+            self.sampler, self.start_loader = _sampler_of(given), given.worker_init_fn
+            _check_data_loader(given, self.sampler)
+            self._collate_fn = given.collate_fn
+            if given.batch_sampler is None:
+                self.dataset = _ReadyBatches(given.dataset, takes_lists=isinstance(given.sampler, data.BatchSampler))
+                self._collate_fn = partial(_convert_only_item, given.collate_fn)
+        self._collate = self._collate_fn or _collate_of(self.dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -50,7 +55,7 @@ class DatasetSource:
     @property
     def user_parts(self) -> list[Any]:
         """The objects whose code makes a batch."""
-        return [self.dataset, self._collate]
+        return [self.own_dataset, self._collate]
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -62,7 +67,9 @@ class DatasetSource:
         return self.known_columns
 
     def with_all_columns(self) -> "DatasetSource":
-        return DatasetSource(self.dataset, None, self._target, collate_fn=self._collate_fn)
+        whole = copy(self)
+        whole._names = whole.known_columns = None
+        return whole
 
     def fetch(self, rows: np.ndarray) -> Batch:
         if self._collate is not None or (len(rows) and not self.columns):
@@ -234,7 +241,7 @@ def _exit_flag() -> Any:
 def _prepare_process(parent_is_exiting: Any, source: DatasetSource | None, number: int) -> None:
     _leave_signals_to_the_parent(parent_is_exiting)
     if source is not None:
-        object.__setattr__(get_worker_info(), "dataset", source.user_parts[0])  # torch's would be `_Calls`
+        object.__setattr__(get_worker_info(), "dataset", source.own_dataset)  # torch's would be `_Calls`
         if source.start_loader is not None:
             source.start_loader(number)
 
@@ -259,25 +266,6 @@ def _leave_signals_to_the_parent(parent_is_exiting: Any) -> None:
 _ITERATION = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
 
 
-class SampledSource(DatasetSource):
-    """The dataset of a DataLoader whose own sampler chooses the rows."""
-
-    def __init__(
-        self, loader: data.DataLoader, sampler: SamplerParts, columns: Sequence[str] | None, target: str
-    ) -> None:
-        dataset: Any = loader.dataset
-        collate_fn = loader.collate_fn
-        self.sampler, self.sampled_dataset = sampler, dataset
-        if loader.batch_sampler is None:
-            dataset = _ReadyBatches(dataset, takes_lists=isinstance(loader.sampler, data.BatchSampler))
-            collate_fn = partial(_convert_only_item, collate_fn)
-        super().__init__(dataset, columns, target, collate_fn=collate_fn)
-
-    @property
-    def user_parts(self) -> list[Any]:
-        return [self.sampled_dataset, self._collate]
-
-
 class _ReadyBatches:
     """Under `batch_size=None`, one lookup gives a whole batch: by one number, or by a BatchSampler's list."""
 
@@ -295,27 +283,7 @@ def _convert_only_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:
     return convert(items[0])
 
 
-def source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: str) -> DatasetSource:
-    check_data_loader(loader)
-    source = _source_of(loader, columns, target)
-    source.start_loader = loader.worker_init_fn
-    return source
-
-
-def _source_of(loader: data.DataLoader, columns: Sequence[str] | None, target: str) -> DatasetSource:
-    if (sampler := _sampler_of(loader)) is None:
-        return DatasetSource(loader.dataset, columns, target, collate_fn=loader.collate_fn)
-    for part in sampler.parts():
-        if (replicas := getattr(part, "num_replicas", None) or 1) > 1:
-            raise JaglineError(
-                f"the DataLoader's {type(part).__name__} gives one share in {replicas} of the rows, but jagline shares "
-                "out each batch itself; leave it out or give it num_replicas=1 and rank=0, and give the batch size of "
-                "all workers together"
-            )
-    return SampledSource(loader, sampler, columns, target)
-
-
-def check_data_loader(loader: data.DataLoader) -> None:
+def _check_data_loader(loader: data.DataLoader, sampler: SamplerParts | None) -> None:
     """Raise if iterating over the loader would give other batches than its dataset, sampler and `collate_fn` imply."""
     kind = type(loader)
     changed = [name for name in _ITERATION if getattr(kind, name, None) is not getattr(data.DataLoader, name, None)]
@@ -327,6 +295,13 @@ def check_data_loader(loader: data.DataLoader) -> None:
             "itself. Give a plain DataLoader: change its batches in a collate_fn or in fit's transform, and choose "
             "its rows with a sampler or batch_sampler"
         )
+    for part in sampler.parts() if sampler else ():
+        if (replicas := getattr(part, "num_replicas", None) or 1) > 1:
+            raise JaglineError(
+                f"the DataLoader's {type(part).__name__} gives one share in {replicas} of the rows, but jagline shares "
+                "out each batch itself; leave it out or give it num_replicas=1 and rank=0, and give the batch size of "
+                "all workers together"
+            )
 
 
 def _plain_length(loader: data.DataLoader) -> int:

@@ -11,57 +11,15 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from jagline.loading._batches import Batch, assemble
-from jagline.loading._dataset import DatasetSource, source_of
-from jagline.loading._kernels import (
-    ENTRY_BITS,
-    IS_OFFSETS,
-    IS_OUTERMOST,
-    IS_PACKED,
-    START,
-    STOP,
-    aligned_bytes,
-    gather,
-    locate,
-)
-from jagline.store._columns import Column, offsets_of
+from jagline.loading._batches import Batch, assemble, join
+from jagline.loading._dataset import DatasetSource
+from jagline.loading._kernels import START, STOP, gather, locate
+from jagline.loading._ragged import rows_of
+from jagline.store._columns import Column
 from jagline.store._mapping import BAD_OFFSETS, RemoteShards, ShardGroups, entry_bits
 from jagline.store._store import Store, select_columns
 from jagline.util._errors import JaglineError
 from jagline.util._machine import usable_cores
-
-# --- Putting rows that were gathered in parts back in order.
-
-
-def restore_row_order(
-    buffers: np.ndarray, parts: Sequence[Sequence[np.ndarray]], batches: Sequence[np.ndarray]
-) -> Iterator[np.ndarray]:
-    """Reorder separately gathered `parts` into the buffers that one `gather` would give.
-
-    `batches` holds positions among the parts' concatenated rows.
-    """
-    joined = [
-        offsets_of(np.concatenate([np.diff(copy.view(np.int64)) for copy in copies]))
-        if buffer[IS_OFFSETS]
-        else np.concatenate(copies).reshape(-1, buffer[ENTRY_BITS] // (1 if buffer[IS_PACKED] else 8))
-        for buffer, copies in zip(buffers, zip(*parts, strict=True), strict=True)
-    ]
-    for places in batches:
-        for buffer, whole in zip(buffers, joined, strict=True):
-            if buffer[IS_OUTERMOST]:
-                items = places
-            if buffer[IS_OFFSETS]:
-                starts, lengths = whole[items], whole[items + 1] - whole[items]
-                taken = offsets_of(lengths)
-                items = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
-            else:
-                taken = whole[items]
-            copy = aligned_bytes(taken.nbytes)
-            copy[:] = taken.reshape(-1).view(np.uint8)
-            yield copy
-
-
-# --- Gathering.
 
 _GROUP_BYTES = 8 << 20
 _GROUP_BATCHES = 32
@@ -74,6 +32,7 @@ class StoreSource:
 
     runs_user_code = False
     user_parts: Sequence[Any] = ()
+    sampler = None
 
     def __init__(self, store: Store, columns: Sequence[str] | None = None) -> None:
         self.store = store
@@ -96,29 +55,26 @@ class StoreSource:
 
         `groups` says in which order a remote store's shards will be read.
         """
-        copies = self._gather(batches) if self.remote is None else self._gather_remote(self.remote, batches, groups)
-        return (self._take_batch(copies) for _ in batches)
-
-    def _gather_remote(
-        self, remote: RemoteShards, batches: Sequence[np.ndarray], groups: ShardGroups | None
-    ) -> deque[np.ndarray]:
-        """Gather from a remote store, in parts if the rows span more shards than the cache holds."""
+        if self.remote is None:
+            return self._gather(batches)
         rows = np.concatenate(batches, dtype=np.int64)
-        shards = np.searchsorted(remote.row_starts, rows, side="right") - 1
-        parts = remote.parts(np.unique(shards), groups)
+        shards = np.searchsorted(self.remote.row_starts, rows, side="right") - 1
+        parts = self.remote.parts(np.unique(shards), groups)
         if len(parts) == 1:
-            with remote.holding(parts[0], groups):
+            with self.remote.holding(parts[0], groups):
                 return self._gather(batches)
-        chosen, gathered = [np.flatnonzero(np.isin(shards, part)) for part in parts], []
+        # The rows span more shards than the cache holds, so they are gathered in parts, and then put back in order.
+        chosen, gathered = [np.flatnonzero(np.isin(shards, part)) for part in parts], list[Batch]()
         for part, places in zip(parts, chosen, strict=True):
-            with remote.holding(part, groups):
-                gathered.append(self._gather([rows[places]]))
-        back = np.argsort(np.concatenate(chosen))
-        return deque(
-            restore_row_order(self._buffers, gathered, np.split(back, list(accumulate(map(len, batches[:-1])))))
+            with self.remote.holding(part, groups):
+                gathered += self._gather([rows[places]])
+        joined, back = join(gathered), torch.from_numpy(np.argsort(np.concatenate(chosen)))
+        return (
+            {name: rows_of(column, places) for name, column in joined.items()}
+            for places in back.split(list(map(len, batches)))
         )
 
-    def _gather(self, batches: Sequence[np.ndarray]) -> deque[np.ndarray]:
+    def _gather(self, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
         mapped = self.store._mapped
         mapped.watch_periodically()
         rows = np.concatenate(batches, dtype=np.int64)
@@ -129,7 +85,7 @@ class StoreSource:
             more, unverified, bad_shard = gather(rows, bounds[done:], self._buffers, mapped.arrays)
             copies.extend(more)
             if bad_shard < 0 and not len(unverified):
-                return copies
+                return (self._take_batch(copies) for _ in batches)
             self._verify_or_raise(unverified, bad_shard)
 
     def batches_at_once(self, rows: float) -> int:
@@ -207,4 +163,4 @@ def open_source(data: Any, columns: Sequence[str] | None = None, target: str = "
             f"{type(dataset).__name__}. A table or a stream of rows is written once, and the store is then the data: "
             "store = jl.write(path, rows), where each row is a dict"
         )
-    return source_of(data, columns, target) if isinstance(data, DataLoader) else DatasetSource(dataset, columns, target)
+    return DatasetSource(data, columns, target)

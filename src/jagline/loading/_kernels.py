@@ -1,9 +1,11 @@
 """Compiled loops for shuffling, cutting by token budget, gathering and padding."""
 
+from functools import partial
+
 import numpy as np
 
 from jagline.store._manifest import BLOCK_SHIFT
-from jagline.util._jit import CACHE_LINE, brief_kernel, copy_bytes, kernel, mix, pointer, prefetch, zero_bytes
+from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, mix, pointer, prefetch, zero_bytes
 
 # The columns of the `buffers` table, which has a line for each offsets or values buffer to gather.
 SLOT, IS_OUTERMOST, IS_OFFSETS, ENTRY_BITS, IS_PACKED = range(5)
@@ -226,7 +228,7 @@ def _copy_entries(addresses: np.ndarray, starts: np.ndarray, stops: np.ndarray, 
         target += length
 
 
-@brief_kernel
+@partial(kernel, nogil=False)  # getting the GIL back would take longer than the work
 def longest_row(offsets: np.ndarray, entries: int) -> int:
     """The greatest row length, or -1 unless the offsets rise from 0 to `entries`."""
     longest = 0

@@ -9,7 +9,6 @@ import numpy as np
 import xxhash
 
 from jagline.loading._batches import columns_of
-from jagline.loading._dataset import SampledSource
 from jagline.loading._gather import BatchSource, StoreSource
 from jagline.loading._groups import LARGEST_GROUP, Groups, without_single_rows
 from jagline.loading._kernels import cut_by_budget, permutation_range
@@ -182,7 +181,7 @@ class Plan:
         in_order: bool = False,
         whole_groups: bool = False,
     ) -> None:
-        sampler = source.sampler if isinstance(source, SampledSource) else None
+        sampler = source.sampler
         if whole_groups:
             _refuse_beside_groups(
                 sampler is not None, weights=weights is not None, drop_last=drop_last, group_by_length=group_by_length
@@ -217,13 +216,8 @@ class Plan:
                 "weights draws rows at random from all the data, so it needs shuffle=True and no shuffle_shards"
             )
         self.by_weight = None if weights is None else WeightedRows(source, weights)
-        self._shard_groups = None
-        if isinstance(source, StoreSource) and source.remote is not None:
-            self._shard_groups = (ShardGroups.all_at_once if shuffle else ShardGroups.one_by_one)(
-                len(source.remote.sizes)
-            )
-            if shuffle:
-                warn_of_thrashing(source.remote, shuffle_shards)
+        if source.remote is not None and shuffle:
+            warn_of_thrashing(source.remote, shuffle_shards)
         self.has_even_epochs = self.by_sampler is None and (self.fixed_rows is not None or not shuffle)
         self.length_column = _length_column(source, length_column) if token_budget or group_by_length else None
         if token_budget is None:
@@ -295,23 +289,17 @@ class Plan:
 
     def shard_groups(self, epoch: int) -> ShardGroups | None:
         """Which shards follow which, so that a remote store can download ahead."""
-        return (
-            self._shard_groups
-            if self.by_shards is None or self._shard_groups is None
-            else self.by_shards.shard_groups(epoch)
-        )
+        if (remote := self.source.remote) is None:
+            return None
+        if self.by_shards is not None:
+            return self.by_shards.shard_groups(epoch)
+        return (ShardGroups.all_at_once if self.shuffle else ShardGroups.one_by_one)(len(remote.sizes))
 
     def _sampled_batches(self, *, in_order: bool) -> SampledBatches | None:
         source = self.source
-        if not isinstance(source, SampledSource) or not len(source):
+        if isinstance(source, StoreSource) or source.sampler is None or not len(source):
             return None
-        batches = SampledBatches(
-            source.sampler,
-            source.sampled_dataset,
-            batch_size=self.batch_size,
-            drop_last=self.drop_last,
-            seed=self._seed,
-        )
+        batches = SampledBatches(source.sampler, source.own_dataset, self.batch_size, self.drop_last, self._seed)
         may_sort = in_order and not source.sampler.gives_batches
         return None if may_sort and np.array_equal(np.sort(batches.all_rows(0)), np.arange(len(source))) else batches
 

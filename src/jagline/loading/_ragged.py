@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,20 +16,16 @@ from torch.utils import _pytree
 from jagline.loading._kernels import longest_row, pad_rows
 from jagline.loading._padding import Padding, current, fixed_width, padding_at, without_padding
 from jagline.util._errors import JaglineError, require_count
+from jagline.util._messages import setting
 
 _CPU = torch.device("cpu")
 
 _exported_longest: ContextVar[Callable[[Tensor], int] | None] = ContextVar("exported_longest", default=None)
 
 
-@contextmanager
-def exporting_longest(longest_of: Callable[[Tensor], int]) -> Iterator[None]:
+def exporting_longest(longest_of: Callable[[Tensor], int]) -> AbstractContextManager[None]:
     """While an export traces the block, `longest_of(offsets)` gives the longest row's length as a symbol."""
-    token = _exported_longest.set(longest_of)
-    try:
-        yield
-    finally:
-        _exported_longest.reset(token)
+    return setting(_exported_longest, longest_of)
 
 
 class _Longest(NamedTuple):
@@ -161,9 +157,7 @@ class Ragged:
         lengths = self.lengths[index]
         picked = Ragged.from_lengths(None, lengths)
         shifts = torch.repeat_interleave(self.offsets[:-1][index] - picked.offsets[:-1], lengths)
-        entries = shifts + torch.arange(len(shifts), device=shifts.device)
-        listed = isinstance(self.values, list)
-        picked.values = [self.values[entry] for entry in entries.tolist()] if listed else self.values[entries]
+        picked.values = rows_of(self.values, shifts + torch.arange(len(shifts), device=shifts.device))
         return picked
 
     def __repr__(self) -> str:
@@ -218,6 +212,11 @@ class Ragged:
         if longest < 0:
             raise JaglineError(f"offsets must rise from 0 to the number of values, {len(self.values)}: {self.offsets}")
         return longest
+
+
+def rows_of(column: Any, places: Tensor) -> Any:
+    """`column[places]`, for a list of strings too."""
+    return [column[place] for place in places.tolist()] if isinstance(column, list) else column[places]
 
 
 def _from_leaves(leaves: Any, context: None) -> Ragged:

@@ -64,9 +64,7 @@ class SampledBatches:
         identity: What a resume compares: the sampler's name, its first epoch, and its attributes that are numbers.
     """
 
-    def __init__(
-        self, sampler: SamplerParts, dataset: Any, *, batch_size: int | None, drop_last: bool, seed: int
-    ) -> None:
+    def __init__(self, sampler: SamplerParts, dataset: Any, batch_size: int | None, drop_last: bool, seed: int) -> None:
         self._sampler, self._dataset, self._seed = sampler, dataset, seed
         self._batch_size, self._drop_last = batch_size, drop_last
         self._first_state = _snapshot_of(sampler, dataset)

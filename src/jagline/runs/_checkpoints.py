@@ -294,9 +294,7 @@ class Checkpoints:
         self._publish(Checkpoint.read(path), whole=True)
 
     def write_best(self, best: Best, weights: TensorFile) -> None:
-        """Write a best model. Its file stays while any checkpoint names it, since a resume may return to that
-        checkpoint.
-        """
+        """Write a best model. Its file stays while any checkpoint names it, since a resume may return there."""
         with replacing(self._best_path(best.step)) as draft:
             best.checksum = write_tensors(draft, weights.tensors, self._stream, weights.metadata)
         with explaining_os_errors(f"clean {self._run / BEST}"):

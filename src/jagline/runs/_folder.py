@@ -20,8 +20,7 @@ from jagline.runs._layout import (
     is_attached,
     own_files,
 )
-from jagline.store._contents import checksums_of
-from jagline.store._manifest import is_store
+from jagline.store._manifest import checksums_of, is_store
 from jagline.store._store import copy_store
 from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import (

@@ -6,10 +6,10 @@ import shutil
 import socket
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from jagline.remote import _objects
 from jagline.remote._cache import Cache
@@ -141,9 +141,7 @@ class Mirror:
         return [name for name in saved if self._record[name].get("version") not in (None, versions.get(name))]
 
     def _upload(self, names: set[str], changed: set[str]) -> None:
-        """Upload the changed files among `names`. A model is in up to three files; it is sent once, and copied
-        remotely.
-        """
+        """Upload the changed files among `names`. A model that is in several files is sent once, and then copied."""
         described = {name: self._describe_file(name) for name in sorted(names & changed)}
         sources = {known["checksum"]: name for name, known in self._record.items() if known and name not in changed}
         for name in described:
@@ -215,40 +213,26 @@ def _remove_all_but(folder: Path, kept: set[Path]) -> None:
 # --- Claiming a run for a job.
 
 
-class RunStorage(Protocol):
-    """A run's local folder, and how to make it durable. It is pickled to the workers."""
+@dataclass(frozen=True)
+class RunStorage:
+    """A run's local folder, and the URL of which that is the mirror, if any. It is pickled to the workers."""
 
-    @property
-    def folder(self) -> Path: ...
+    folder: Path
+    url: str | None = None
 
     def push(self) -> None:
         """Once this returns, what is in the folder outlasts the job."""
+        if self.url is not None:
+            with explaining_os_errors(f"upload {self.folder}"):
+                Mirror(self.url, self.folder).push()
 
 
-@dataclass(frozen=True)
-class LocalStorage:
-    folder: Path
-
-    def push(self) -> None:
-        pass
+LocalStorage = RunStorage
 
 
-@dataclass(frozen=True)
-class RemoteStorage:
-    folder: Path
-    url: str
-
-    def push(self) -> None:
-        with explaining_os_errors(f"upload {self.folder}"):
-            Mirror(self.url, self.folder).push()
-
-
-@contextmanager
-def claimed_run(out: PathLike) -> Iterator[RunStorage]:
+def claimed_run(out: PathLike) -> AbstractContextManager[RunStorage]:
     """Hold a run against other jobs. The system drops the lock when its process dies."""
-    place = locate(out)
-    with _claim_remote(place) if isinstance(place, str) else _claim_local(place) as storage:
-        yield storage
+    return _claim_remote(place) if isinstance(place := locate(out), str) else _claim_local(place)
 
 
 @contextmanager
@@ -259,7 +243,7 @@ def _claim_local(folder: Path) -> Iterator[RunStorage]:
             raise JaglineError(f"another job is running in {folder}; wait for it, or choose another folder")
     with held:
         sweep(folder)
-        yield LocalStorage(folder)
+        yield RunStorage(folder)
 
 
 @contextmanager
@@ -268,7 +252,7 @@ def _claim_remote(url: str) -> Iterator[RunStorage]:
     with sole_writer(url):
         cache = Cache()
         folder, _ = cache.entry(["mirror", url], f"the mirror of {url}", lambda _: {"url": url}, checked=False)
-        storage = RemoteStorage(folder, url)
+        storage = RunStorage(folder, url)
         Mirror(url, folder).pull()
         try:
             with naming(url, folder):

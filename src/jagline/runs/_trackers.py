@@ -105,13 +105,6 @@ def open_tracker(choice: str | Tracker, run: Path, first_step: int) -> Tracker:
         raise JaglineError(f"cannot start tracking with {choice}: {error}") from error
 
 
-def close_tracker(tracker: Tracker, *, failed: bool) -> None:
-    if isinstance(tracker, _Hosted):
-        tracker.finish(failed)
-    elif hasattr(tracker, "close"):
-        tracker.close()
-
-
 class _Line(NamedTuple):
     step: int
     values: dict[str, float]
@@ -193,12 +186,8 @@ class _MLflow:
             client.update_run(self._id, "RUNNING")
         else:
             self._id = client.create_run(experiment, tags={"jagline_run": run["id"]}, run_name=run["name"]).info.run_id
-            client.log_batch(
-                self._id,
-                params=[
-                    self._mlflow.entities.Param(_mlflow_name(name), str(value)) for name, value in settings.items()
-                ],
-            )
+            params = [self._mlflow.entities.Param(_mlflow_name(name), str(value)) for name, value in settings.items()]
+            client.log_batch(self._id, params=params)
 
     def log(self, lines: list[_Line]) -> None:
         metrics = [
@@ -283,4 +272,7 @@ class History:
         with suppress(OSError):
             self._file.close()
         for tracker in self._trackers:
-            close_tracker(tracker, failed=failed)
+            if isinstance(tracker, _Hosted):
+                tracker.finish(failed)
+            elif hasattr(tracker, "close"):
+                tracker.close()

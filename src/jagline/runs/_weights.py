@@ -231,9 +231,7 @@ class FrozenFile:
         return TensorFile(rest, metadata | {FROZEN_CHECKSUM: self._checksum})
 
     def rest_of_state(self, state: dict[str, Tensor]) -> TensorFile:
-        """The optimiser's tensors that the frozen file lacks. They are matched by content, so a hook's copy matches
-        too.
-        """
+        """The optimiser's tensors that the frozen file lacks. They are matched by content, as a hook may copy them."""
         if not self.is_used:
             return TensorFile(state, {})
         names = {digest: name for name, digest in self._digests.items()}

@@ -1,5 +1,8 @@
-"""The two files that describe a store's shards: `manifest.json` and `index.bin` (see docs/store-format.md)."""
+"""The files that describe a store: `manifest.json`, `index.bin` and `.contents.json` (see docs/store-format.md)."""
 
+import json
+import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,18 @@ from jagline.remote import _objects
 from jagline.remote._objects import as_url
 from jagline.store._columns import Column
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, explaining_os_errors, read_sealed, replacing, seal, write_json
+from jagline.util._files import (
+    PathLike,
+    check_files,
+    checksum,
+    explaining_os_errors,
+    files_in,
+    read_sealed,
+    read_versioned,
+    replacing,
+    seal,
+    write_json,
+)
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -98,3 +112,44 @@ def is_store(path: PathLike) -> bool:
             return b'"jagline-store"' in file.read(200)
     except OSError:
         return False
+
+
+# --- Which files in a store's folder are jagline's: the store's own, and those that `pack` put beside them.
+
+CONTENTS = ".contents.json"  # hidden, so that it is not read as data
+_CONTENTS_VERSION = 1
+_STORE_FILE = r"manifest\.json|index\.bin|shard-[0-9]{5,}\.arrow"
+# What the recipes put beside a store before `pack` kept a list of it.
+_UNLISTED = re.compile(
+    rf"(histories/(items/)?)?({_STORE_FILE})|features/features\.(json|safetensors)|classify\.json"
+    r"|encoder/((config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt)"
+)
+
+
+def checksums_of(folder: Path) -> dict[str, str | None]:
+    """The checksum of each file in a folder. A store's files have checksums of their own, and get None."""
+    return {
+        name: None if re.fullmatch(_STORE_FILE, Path(name).name) else checksum(folder / name)
+        for name in files_in(folder)
+    }
+
+
+def list_contents(folder: Path) -> None:
+    shards = [shard.file for shard in Manifest.load(folder).shards]  # workers may have uploaded them already
+    files = dict(sorted((checksums_of(folder) | dict.fromkeys(shards)).items()))
+    write_json(folder / CONTENTS, {"format": "jagline-contents", "version": _CONTENTS_VERSION, "files": files})
+
+
+def check_contents(folder: Path) -> None:
+    if (folder / CONTENTS).exists():
+        listed = read_versioned(folder / CONTENTS, "contents", _CONTENTS_VERSION).get("files", {})
+        check_files(folder, listed, "restore it, or pack the store again")
+
+
+def own_names(contents: bytes | None) -> Callable[[str], bool]:
+    """A function that says whether a relative path is jagline's, given the bytes of the store's `CONTENTS`, if any."""
+    try:
+        listed = {CONTENTS, *json.loads(contents or b"")["files"]}
+    except (ValueError, KeyError, TypeError):
+        return lambda name: name == CONTENTS or bool(_UNLISTED.fullmatch(name))
+    return lambda name: name in listed or bool(re.fullmatch(_STORE_FILE, name))

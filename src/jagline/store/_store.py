@@ -4,7 +4,7 @@ import json
 import operator
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,22 @@ import pyarrow as pa
 from jagline.remote import _objects
 from jagline.remote._cache import key_of, temporary_folder
 from jagline.remote._copies import Downloads, in_parallel, snapshot, sole_writer, workspace
-from jagline.remote._objects import Object, locate, naming
+from jagline.remote._objects import Location, Object, locate, naming
 from jagline.store._columns import Column, ColumnData, to_arrow
-from jagline.store._contents import CONTENTS, check_contents, own_names
-from jagline.store._manifest import MANIFEST, VERSION, Manifest, is_store
+from jagline.store._manifest import CONTENTS, MANIFEST, VERSION, Manifest, check_contents, is_store, own_names
 from jagline.store._mapping import MappedShards, RemoteShards, wanted_shards
 from jagline.util._errors import JaglineError, choices, without_secrets
-from jagline.util._files import PathLike, files_in, link_or_copy, refuse_input, refuse_strangers, write_json
+from jagline.util._files import (
+    PathLike,
+    files_in,
+    link_or_copy,
+    refuse_input,
+    refuse_strangers,
+    staged_folder,
+    write_json,
+)
 
-# --- Opening, copying and publishing a store in object storage.
+# --- Opening, copying and replacing a store, in a folder or in object storage.
 
 _UNFINISHED = ".jagline-writing"  # lists what a killed writer may have left, which is ours to replace
 
@@ -54,25 +61,45 @@ def copy_store(source: Path, target: Path) -> None:
             downloads.open(wanted, lambda path, copy=copy: shutil.copyfile(path, copy))  # type: ignore[misc]
 
 
-def check_remote_target(url: str, *, overwrite: bool) -> Mapping[str, Object]:
-    """Raise unless a store may be written at `url`. Returns the files that it would replace."""
-    refuse_input(url)
-    files = _objects.files_under(url)
-    if MANIFEST in files and is_store(url):
-        if not overwrite:
-            raise JaglineError(f"{url} is already a store; pass overwrite=True (--overwrite) to replace it")
-    elif _UNFINISHED not in files and (files or _objects.stat(url)):
-        raise JaglineError(f"{url} exists and is not a store, so it will not be replaced; choose another path")
-    listing = next((name for name in (_UNFINISHED, CONTENTS) if name in files), None)
-    others = [name for name in files if name != _UNFINISHED and not _objects.is_leftover(name)]
-    refuse_strangers(url, others, own_names(_objects.read(f"{url}/{listing}") if listing else None), "store")
-    return files
+def check_target(place: Location, *, overwrite: bool) -> Collection[str]:
+    """Raise unless a store may be written in this folder or at this URL. Returns the files that it would replace."""
+    refuse_input(place)
+    if isinstance(place, str):
+        names = list(_objects.files_under(place))
+        is_complete = MANIFEST in names and is_store(place)
+        is_taken = _UNFINISHED not in names and bool(names or _objects.stat(place))
+        listing = next((_objects.read(f"{place}/{name}") for name in (_UNFINISHED, CONTENTS) if name in names), None)
+        others = [name for name in names if name != _UNFINISHED and not _objects.is_leftover(name)]
+    else:
+        is_complete, is_taken = is_store(place), place.exists() and (not place.is_dir() or any(place.iterdir()))
+        names = others = files_in(place) if is_complete else []
+        listing = (place / CONTENTS).read_bytes() if CONTENTS in names else None
+    if is_complete and not overwrite:
+        raise JaglineError(f"{place} is already a store; pass overwrite=True (--overwrite) to replace it")
+    if is_taken and not is_complete:
+        raise JaglineError(f"{place} exists and is not a store, so it will not be replaced; choose another path")
+    refuse_strangers(place, others, own_names(listing), "store")
+    return names
 
 
 @contextmanager
-def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
-    """Yield a path at which to write a store, which is uploaded if the block succeeds: the manifest last."""
-    check_remote_target(url, overwrite=overwrite)
+def staged_store(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
+    """An empty folder in which to write a store, which takes the place of `path` if the block succeeds."""
+    place = url if isinstance(url := locate(path), str) else Path(path)
+    check_target(place, overwrite=overwrite)
+    if isinstance(place, str):
+        with sole_writer(place), workspace(place) as folder:
+            folder.mkdir()
+            yield folder
+            _publish(folder, place, overwrite=overwrite)
+    else:
+        with staged_folder(place) as folder, naming(str(path), folder):
+            yield folder
+            check_target(place, overwrite=overwrite)  # something may have been put there in the meantime
+
+
+def _publish(folder: Path, url: str, *, overwrite: bool) -> None:
+    """Upload the store in `folder`, the manifest last."""
     sent: dict[str, Object | None] = {}
 
     def upload(name: str) -> None:
@@ -84,28 +111,26 @@ def publishing(url: str, *, overwrite: bool) -> Iterator[Path]:
         require_writer(url, folder)
         _objects.delete(f"{url}/{name}")
 
-    with sole_writer(url), workspace(url) as folder:
-        yield folder
-        new, shards = set(files_in(folder)), {shard.file for shard in Manifest.load(folder).shards}
-        if shards - new:  # workers have uploaded them, so this job must have been the writer all along
-            require_writer(url, folder)
-        start_upload(url, new, overwrite=overwrite, writer=folder)
-        in_parallel(upload, sorted(new - {MANIFEST}))
-        found = _objects.files_under(url)  # an earlier writer's last uploads may have arrived meanwhile
-        in_parallel(upload, [name for name, file in sent.items() if found.get(name) != file])
-        is_own = own_names(_objects.read(f"{url}/{_UNFINISHED}"))
-        in_parallel(delete, filter(is_own, found.keys() - new - shards - {_UNFINISHED}))
-        upload(MANIFEST)
-        delete(_UNFINISHED)
+    new, shards = set(files_in(folder)), {shard.file for shard in Manifest.load(folder).shards}
+    if shards - new:  # workers have uploaded them, so this job must have been the writer all along
+        require_writer(url, folder)
+    start_upload(url, new, overwrite=overwrite, writer=folder)
+    in_parallel(upload, sorted(new - {MANIFEST}))
+    found = _objects.files_under(url)  # an earlier writer's last uploads may have arrived meanwhile
+    in_parallel(upload, [name for name, file in sent.items() if found.get(name) != file])
+    is_own = own_names(_objects.read(f"{url}/{_UNFINISHED}"))
+    in_parallel(delete, filter(is_own, found.keys() - new - shards - {_UNFINISHED}))
+    upload(MANIFEST)
+    delete(_UNFINISHED)
 
 
 def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path | None = None) -> None:
     """Mark `url` as an unfinished store, to which shards and the files `new` may go.
 
     Object storage has no lock that ends with its holder, so the job that starts last takes the URL over. A `writer` is
-    known by the folder that `publishing` gave it.
+    known by the folder that `staged_store` gave it.
     """
-    old = check_remote_target(url, overwrite=overwrite)  # something may have been put there since the last check
+    old = check_target(url, overwrite=overwrite)  # something may have been put there since the last check
     with temporary_folder() as scratch:
         write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new}), "writer": writer and key_of(writer)})
         _objects.upload(scratch / _UNFINISHED, f"{url}/{_UNFINISHED}")

@@ -4,7 +4,6 @@ import json
 import math
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -15,22 +14,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from jagline.remote._objects import locate, naming
 from jagline.store._columns import UNKNOWN, Column, ColumnData, concatenate, from_arrow, no_rows, to_arrow
-from jagline.store._contents import list_contents, own_names_in
 from jagline.store._from_python import as_lists, columns_of_rows, convert, different_columns, widen
-from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width, is_store
+from jagline.store._manifest import BLOCK_BYTES, Manifest, Shard, chunk_width, list_contents
 from jagline.store._mapping import map_file
-from jagline.store._store import Store, publishing
+from jagline.store._store import Store, staged_store
 from jagline.util._errors import JaglineError, choices, require_count
-from jagline.util._files import (
-    PathLike,
-    explaining_os_errors,
-    files_in,
-    refuse_strangers,
-    staged_folder,
-    sync,
-)
+from jagline.util._files import PathLike, explaining_os_errors, start_syncing, sync
 
 # --- Writing rows of one schema as shards, a bounded chunk at a time.
 
@@ -76,7 +66,6 @@ class ShardWriter:
         self._content = ContentHash(columns)
         self._file: IO[bytes] | None = None
         self._writer: Any = None
-        self._syncing: Future[None] | None = None
         self._rows_in_file = 0
 
     def append(self, rows: RowChunk) -> None:
@@ -146,11 +135,7 @@ class ShardWriter:
             self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
             self._writer = pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
-        if self._file.tell() > CHUNK_BYTES and (self._syncing is None or self._syncing.done()):
-            self._wait_for_sync()
-            # In the background, so that the sync at the shard's end has little left to wait for.
-            self._syncing = (thread := ThreadPoolExecutor(1, "jagline-sync")).submit(sync, self._open_path)
-            thread.shutdown(wait=False)
+        start_syncing(self._file.fileno())
         self._rows_in_file += len(batch)
         self._content.add(rows)
         for data in rows:
@@ -184,14 +169,7 @@ class ShardWriter:
         checksum = xxhash.xxh3_128_hexdigest(view)
         self._shards.append(Shard(path.name, self._rows_in_file, len(view), reader.num_record_batches, checksum))
         self._rows_in_file = 0
-        self._wait_for_sync()
         sync(path)
-
-    def _wait_for_sync(self) -> None:
-        """Raises the error of a sync in the background, which the system reports only once."""
-        syncing, self._syncing = self._syncing, None
-        if syncing is not None:
-            syncing.result()
 
 
 def _buffers(column: Column, array: pa.Array) -> Iterator[tuple[pa.Buffer | None, int]]:
@@ -329,42 +307,19 @@ def write(
         metadata: JSON values to keep as `Store.metadata`, read once `data` has been consumed.
     """
     require_count("shard_rows", shard_rows)
-    if isinstance(url := locate(path), str):
-        with publishing(url, overwrite=overwrite) as local:
-            write(local, data, shard_rows=shard_rows, ragged=ragged, metadata=metadata)
-        return Store(url)
-    folder = Path(path)
-    check_target(folder, overwrite=overwrite)
-    with staged_folder(folder) as staging:
-        manifest = Builder(staging, folder, shard_rows, [ragged] if isinstance(ragged, str) else ragged).written(data)
-        with explaining_os_errors(f"write {folder}"):
-            replace(manifest, metadata=as_json(metadata or {})).save(staging)
-        check_target(folder, overwrite=overwrite)  # something may have been put there in the meantime
-    return Store(folder)
+    with staged_store(path, overwrite=overwrite) as folder:
+        manifest = Builder(folder, path, shard_rows, [ragged] if isinstance(ragged, str) else ragged).written(data)
+        with explaining_os_errors(f"write {path}"):
+            replace(manifest, metadata=as_json(metadata or {})).save(folder)
+    return Store(path)
 
 
 @contextmanager
 def store_target(path: PathLike, *, overwrite: bool) -> Iterator[Path]:
-    """An empty folder for a store and the files beside it, which takes the place of `path` if the block succeeds."""
-    if isinstance(url := locate(path), str):
-        with publishing(url, overwrite=overwrite) as local:
-            yield local
-            list_contents(local, (shard.file for shard in Manifest.load(local).shards))
-        return
-    check_target(Path(path), overwrite=overwrite)
-    with staged_folder(Path(path)) as staging, naming(str(path), staging):
-        yield staging
-        list_contents(staging)
-        check_target(Path(path), overwrite=overwrite)
-
-
-def check_target(folder: Path, *, overwrite: bool) -> None:
-    if is_store(folder):
-        if not overwrite:
-            raise JaglineError(f"{folder} is already a store; pass overwrite=True (--overwrite) to replace it")
-        refuse_strangers(folder, files_in(folder), own_names_in(folder), "store")
-    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise JaglineError(f"{folder} exists and is not a store, so it will not be replaced; choose another path")
+    """`staged_store`, for a store that has a recipe's files beside it."""
+    with staged_store(path, overwrite=overwrite) as folder:
+        yield folder
+        list_contents(folder)
 
 
 def as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -378,7 +333,7 @@ class Builder:
     """Writes rows whose types may widen as more of them are seen, rewriting the earlier shards when they do."""
 
     def __init__(
-        self, staging: Path, target: Path, shard_rows: int | None, ragged: Collection[str], first_shard: int = 0
+        self, staging: Path, target: PathLike, shard_rows: int | None, ragged: Collection[str], first_shard: int = 0
     ) -> None:
         self._staging, self._first_shard = staging, first_shard
         self._action = f"write {target}"

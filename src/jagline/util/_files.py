@@ -11,9 +11,10 @@ import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
@@ -21,7 +22,7 @@ from urllib.parse import unquote
 import xxhash
 
 from jagline.util._errors import JaglineError
-from jagline.util._messages import say
+from jagline.util._messages import say, setting
 
 # --- Locks on files. The system drops one when its holder dies, so a killed job never blocks the next.
 
@@ -105,55 +106,41 @@ os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 _LITTER = (".DS_Store", "Thumbs.db")  # file managers leave these wherever they look
 _START_BYTES = 4096
 
-
-class _Inputs:
-    """The running command's inputs. Files and their parent folders are identified by device and inode, not by path."""
-
-    def __init__(self, outer: "_Inputs | None") -> None:
-        self.by_identity: dict[tuple[int, int], Path] = dict(outer.by_identity) if outer else {}
-        self.urls: set[str] = set(outer.urls) if outer else set()
+# The running command's inputs, by their own identities and those of the folders around them.
+_inputs: ContextVar[dict[object, Path | str] | None] = ContextVar("inputs", default=None)
 
 
-_inputs: ContextVar[_Inputs | None] = ContextVar("inputs", default=None)
-
-
-@contextmanager
-def guarding_inputs() -> Iterator[None]:
+def guarding_inputs() -> AbstractContextManager[None]:
     """In the block, files that were passed to `note_input` cannot be replaced or removed."""
-    token = _inputs.set(_Inputs(_inputs.get()))
-    try:
-        yield
-    finally:
-        _inputs.reset(token)
+    return setting(_inputs, dict(_inputs.get() or {}))
 
 
 def note_input(place: Path | str) -> None:
     """Protect an input, given as a local path or as a URL string."""
-    if (inputs := _inputs.get()) is None:
-        return
-    if isinstance(place := _local_if_possible(place), str):
-        inputs.urls.add(place)
-        return
-    path = place.resolve()
-    for around in (path, *path.parents):
-        if (identity := _identity(around)) is None or identity in inputs.by_identity:
-            break
-        inputs.by_identity[identity] = path
+    if (inputs := _inputs.get()) is not None:
+        place = local.resolve() if isinstance(local := _local_if_possible(place), Path) else local
+        for identity in takewhile(lambda each: each and each not in inputs, _identities(place)):
+            inputs[identity] = place
 
 
 def refuse_input(place: Path | str) -> None:
     """Raise if replacing or removing a local path, or a URL given as text, would destroy an input."""
-    if (inputs := _inputs.get()) is None:
-        return
-    found: Path | str | None
-    if isinstance(local := _local_if_possible(place), str):
-        found = next((url for url in inputs.urls if f"{url}/".startswith(f"{local}/")), None)
-    else:
-        found = inputs.by_identity.get(identity := _identity(local) or (0, 0))
-        if found is not None and identity not in map(_identity, (found, *found.parents)):
-            found = None  # it was a temporary file, and its inode is in use again
-    if found is not None:
+    found = (_inputs.get() or {}).get(identity := next(_identities(_local_if_possible(place))))
+    if found is not None and identity in _identities(found):  # unless it was temporary, and its inode is used again
         raise JaglineError(f"writing {place} would destroy {found}, which is an input; choose another output")
+
+
+def _identities(place: Path | str) -> Iterator[object]:
+    """What identifies a place, and then each folder around it: its URL, or its device and inode if it exists."""
+    if isinstance(place, str):
+        yield from (place.rsplit("/", level)[0] for level in range(place.count("/") + 1))
+        return
+    for path in (place, *place.parents):
+        try:
+            status = os.stat(path)  # noqa: PTH116 - pathlib is slow for a hundred thousand input files
+            yield status.st_dev, status.st_ino
+        except OSError:
+            yield None
 
 
 def refuse_strangers(folder: Path | str, names: Iterable[str], is_own: Callable[[str], bool], whole: str) -> None:
@@ -192,13 +179,6 @@ def files_in(folder: Path) -> list[str]:
 def _local_if_possible(place: Path | str) -> Path | str:
     is_file_url = isinstance(place, str) and place.startswith("file://")
     return Path(unquote(str(place).removeprefix("file://"))) if is_file_url else place
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = os.stat(path)  # noqa: PTH116 - pathlib is slow for a hundred thousand input files
-        return status.st_dev, status.st_ino
-    return None
 
 
 # --- Atomic writing: a kill or a full disk leaves the old version or the new one, never a part.

@@ -20,6 +20,8 @@ from jagline.util._messages import say_progress
 CACHE_LINE = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
+Intrinsic = tuple[Any, Callable[..., Any]]  # a signature, and the function that generates its code
+
 
 @cache
 def processor_features() -> frozenset[str]:
@@ -53,7 +55,7 @@ def _quick_cache(function: Callable[..., Any]) -> Any:
 
 
 def kernel(function: Callable[..., Any], *, nogil: bool = True) -> Any:
-    """Compile `function` on first use, keep the machine code on disk, and release the GIL while it runs."""
+    """Compile `function` on first use, keep the machine code on disk, and with `nogil` release the GIL as it runs."""
     compiled = numba.njit(function, nogil=nogil, error_model="numpy")
     with suppress(RuntimeError):  # no writable folder for the cache
         compiled.enable_caching()
@@ -67,43 +69,48 @@ def inner_kernel(function: Callable[..., Any]) -> Any:
     return register_jitable(error_model="numpy")(function)
 
 
-def brief_kernel(function: Callable[..., Any]) -> Any:
-    """A kernel that keeps the GIL, since getting it back would take longer than the work."""
-    return kernel(function, nogil=False)
+def built(signature: Any, build: Callable[..., Any]) -> Intrinsic:
+    """What an `intrinsic` returns, where `build(builder, *arguments)` writes its LLVM code."""
+    return signature, lambda context, builder, _, arguments: build(builder, *arguments)
+
+
+def repeated(builder: Any, number: Any, kind: ir.VectorType) -> Any:
+    """The code for a vector with this number in each lane."""
+    first = builder.insert_element(kind(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
 
 
 @intrinsic
-def prefetch(typing_context: Any, address: Any) -> Any:
+def prefetch(typing_context: Any, address: Any) -> Intrinsic:
     """Start loading the cache line at `address`. Any address is safe."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def build(builder: Any, address: Any) -> None:
         int32 = ir.IntType(32)
         shape = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], _BYTE_POINTER), int32(0), int32(3), int32(1)])
+        builder.call(function, [builder.inttoptr(address, _BYTE_POINTER), int32(0), int32(3), int32(1)])
 
-    return types.void(types.int64), generate
-
-
-@intrinsic
-def copy_bytes(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        to, start = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
+    return built(types.void(types.int64), build)
 
 
 @intrinsic
-def zero_bytes(typing_context: Any, target: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(arguments[0], _BYTE_POINTER), arguments[1], 0)
+def copy_bytes(typing_context: Any, target: Any, source: Any, size: Any) -> Intrinsic:
+    def build(builder: Any, target: Any, source: Any, size: Any) -> None:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(each, _BYTE_POINTER) for each in (target, source)), size, 1)
 
-    return types.void(types.int64, types.int64), generate
+    return built(types.void(types.int64, types.int64, types.int64), build)
 
 
 @intrinsic
-def pointer(typing_context: Any, address: Any, element: Any) -> Any:
+def zero_bytes(typing_context: Any, target: Any, size: Any) -> Intrinsic:
+    def build(builder: Any, target: Any, size: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(target, _BYTE_POINTER), size, 0)
+
+    return built(types.void(types.int64, types.int64), build)
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any, element: Any) -> Intrinsic:
     """`pointer(address, np.int32)[i]` reads or writes memory as C does, with no bounds check."""
     result = CPointer(element.instance_type)
 
@@ -114,33 +121,26 @@ def pointer(typing_context: Any, address: Any, element: Any) -> Any:
 
 
 @intrinsic
-def byte_mask(typing_context: Any, address: Any, byte: Any) -> Any:
+def byte_mask(typing_context: Any, address: Any, byte: Any) -> Intrinsic:
     """A bit for each of the 64 bytes at `address`, the lowest for the first, set where it equals `byte`."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def build(builder: Any, address: Any, byte: Any) -> Any:
         lanes = ir.VectorType(ir.IntType(8), 64)
-        loaded = builder.load(builder.inttoptr(arguments[0], lanes.as_pointer()), align=1)
-        first = builder.insert_element(lanes(None), builder.trunc(arguments[1], lanes.element), ir.IntType(32)(0))
-        repeated = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 64)(None))
-        return builder.bitcast(builder.icmp_unsigned("==", loaded, repeated), ir.IntType(64))
+        loaded = builder.load(builder.inttoptr(address, lanes.as_pointer()), align=1)
+        wanted = repeated(builder, builder.trunc(byte, lanes.element), lanes)
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, wanted), ir.IntType(64))
 
-    return types.uint64(types.int64, types.int64), generate
-
-
-@intrinsic
-def lowest_bit(typing_context: Any, bits: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.IntType(1)(0))
-
-    return types.int64(types.uint64), generate
+    return built(types.uint64(types.int64, types.int64), build)
 
 
 @intrinsic
-def reversed_bytes(typing_context: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bswap(arguments[0])
+def lowest_bit(typing_context: Any, bits: Any) -> Intrinsic:
+    return built(types.int64(types.uint64), lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
 
-    return types.uint64(types.uint64), generate
+
+@intrinsic
+def reversed_bytes(typing_context: Any, word: Any) -> Intrinsic:
+    return built(types.uint64(types.uint64), ir.IRBuilder.bswap)
 
 
 @kernel

@@ -5,7 +5,6 @@ Its matrix product needs SciPy. After changing this file, delete the `__pycache_
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from jagline.util._jit import inner_kernel, processor_features, zero_bytes
-from jagline.util._tiles import repeated, starting_at, tile_of
+from jagline.util._jit import Intrinsic, built, inner_kernel, processor_features, repeated, zero_bytes
+from jagline.util._tiles import starting_at, tile_of
 
 LANES = 8
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
@@ -51,11 +50,6 @@ class _Lanes(types.Type):
 
 _LANES = _Lanes("Lanes")
 register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
-_Signature = tuple[Any, Callable[..., Any]]
-
-
-def _built(signature: Any, build: Callable[..., Any]) -> _Signature:
-    return signature, lambda context, builder, _, arguments: build(builder, *arguments)
 
 
 def _place(builder: Any, matrix: Any, row: Any, column: Any) -> Any:
@@ -67,19 +61,19 @@ def _place(builder: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 
 @intrinsic
-def get(typing_context: Any, matrix: Any, row: Any, column: Any) -> _Signature:
+def get(typing_context: Any, matrix: Any, row: Any, column: Any) -> Intrinsic:
     """`matrix[row, column : column + LANES]`."""
-    return _built(
+    return built(
         _LANES(matrix, types.int64, types.int64), lambda builder, *at: builder.load(_place(builder, *at), align=4)
     )
 
 
 @intrinsic
-def put(typing_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> _Signature:
+def put(typing_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Intrinsic:
     def build(builder: Any, *arguments: Any) -> None:
         builder.store(arguments[3], _place(builder, *arguments[:3]), align=4)
 
-    return _built(types.void(matrix, types.int64, types.int64, _LANES), build)
+    return built(types.void(matrix, types.int64, types.int64, _LANES), build)
 
 
 @inner_kernel
@@ -88,26 +82,26 @@ def add_to(matrix: Matrix, row: int, column: int, lanes: Any) -> None:
 
 
 @intrinsic
-def repeat(typing_context: Any, number: Any) -> _Signature:
-    return _built(_LANES(types.float32), lambda builder, number: repeated(builder, number, _VECTOR))
+def repeat(typing_context: Any, number: Any) -> Intrinsic:
+    return built(_LANES(types.float32), lambda builder, number: repeated(builder, number, _VECTOR))
 
 
 @intrinsic
-def spread(typing_context: Any, matrix: Any, row: Any, column: Any) -> _Signature:
+def spread(typing_context: Any, matrix: Any, row: Any, column: Any) -> Intrinsic:
     """`matrix[row, column]` in every lane."""
 
     def build(builder: Any, *at: Any) -> Any:
         return repeated(builder, builder.load(builder.bitcast(_place(builder, *at), _FLOAT.as_pointer())), _VECTOR)
 
-    return _built(_LANES(matrix, types.int64, types.int64), build)
+    return built(_LANES(matrix, types.int64, types.int64), build)
 
 
 @intrinsic
-def if_positive(typing_context: Any, lanes: Any, then: Any, otherwise: Any) -> _Signature:
+def if_positive(typing_context: Any, lanes: Any, then: Any, otherwise: Any) -> Intrinsic:
     def build(builder: Any, lanes: Any, *choices: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", lanes, _VECTOR(None)), *choices)
 
-    return _built(_LANES(_LANES, _LANES, _LANES), build)
+    return built(_LANES(_LANES, _LANES, _LANES), build)
 
 
 @inner_kernel
@@ -121,18 +115,18 @@ def prelu(value: Any, slope: Any) -> Any:
 
 
 @intrinsic
-def total(typing_context: Any, lanes: Any) -> _Signature:
+def total(typing_context: Any, lanes: Any) -> Intrinsic:
     def build(builder: Any, lanes: Any) -> Any:
         for step in (4, 2, 1):
             partners = ir.VectorType(_INT32, LANES)([lane ^ step for lane in range(LANES)])
             lanes = builder.fadd(lanes, builder.shuffle_vector(lanes, lanes, partners))
         return builder.extract_element(lanes, _INT32(0))
 
-    return _built(types.float32(_LANES), build)
+    return built(types.float32(_LANES), build)
 
 
 def _define(operation: Any, instruction: Any) -> None:
-    apply = intrinsic(lambda typing_context, left, right: _built(_LANES(_LANES, _LANES), instruction))
+    apply = intrinsic(lambda typing_context, left, right: built(_LANES(_LANES, _LANES), instruction))
     overload(operation)(lambda left, right: (lambda left, right: apply(left, right)) if left == _LANES else None)
 
 

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from jagline.util._errors import printable
 
@@ -41,9 +41,7 @@ def say_once(message: str, *, topic: str) -> None:
     notice = Notice(message, topic)
     for notices in _recordings.get():
         _add_if_new(notices, notice)
-    said = _said_once.get()
-    if said is None:
-        said = []
+    said = [] if (earlier := _said_once.get()) is None else earlier
     if not _quiet.get() and (count := _add_if_new(said, notice)):
         say_progress(message if count < _MOST_OF_A_TOPIC else f"{message}\n(further such files are not listed)")
 
@@ -66,25 +64,26 @@ def say_again(notices: Iterable[Notice]) -> None:
 
 
 @contextmanager
-def recording_notices() -> Iterator[list[Notice]]:
-    """Collect what this thread says in the block, except progress, even if it is quiet."""
-    notices: list[Notice] = []
-    token = _recordings.set((*_recordings.get(), notices))
-    try:
-        yield notices
-    finally:
-        _recordings.reset(token)
-
-
-@contextmanager
-def one_command() -> Iterator[None]:
-    """The span within which `say_once` does not repeat itself. An inner block is part of the outer one."""
-    said = _said_once.get()
-    token = _said_once.set([] if said is None else said)
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable this value in the block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _said_once.reset(token)
+        variable.reset(token)
+
+
+@contextmanager
+def recording_notices() -> Iterator[list[Notice]]:
+    """Collect what this thread says in the block, except progress, even if it is quiet."""
+    notices: list[Notice] = []
+    with setting(_recordings, (*_recordings.get(), notices)):
+        yield notices
+
+
+def one_command() -> AbstractContextManager[None]:
+    """The span within which `say_once` does not repeat itself. An inner block is part of the outer one."""
+    return setting(_said_once, [] if (said := _said_once.get()) is None else said)
 
 
 def say_progress(message: str) -> None:
@@ -97,14 +96,9 @@ def say_progress(message: str) -> None:
     note(message)
 
 
-@contextmanager
-def quietly() -> Iterator[None]:
+def quietly() -> AbstractContextManager[None]:
     """Drop what this thread says in the block."""
-    token = _quiet.set(True)
-    try:
-        yield
-    finally:
-        _quiet.reset(token)
+    return setting(_quiet, True)
 
 
 def note(message: str) -> None:

@@ -21,9 +21,8 @@ from torch import Tensor
 
 from jagline.util._files import explaining_os_errors, start_syncing
 
-TensorStream = Callable[
-    [Tensor], Iterable[Tensor] | None
-]  # gives a split table's rows in pieces; None for a local tensor
+# Gives a split table's rows in pieces, or None for a local tensor.
+TensorStream = Callable[[Tensor], Iterable[Tensor] | None]
 
 _PIECE_BYTES = 16 << 20
 _TYPES = {"F32": np.float32, "F64": np.float64}

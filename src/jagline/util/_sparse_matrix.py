@@ -121,12 +121,8 @@ def _product(
         for inner in columns[offsets[row] : offsets[row + 1]]:
             terms += other_offsets[inner + 1] - other_offsets[inner]
         room += min(terms, most)
-    ends, found, totals, done = (
-        np.zeros(len(offsets), np.int64),
-        np.empty(room, np.int32),
-        np.empty(room, np.float32),
-        0,
-    )
+    ends, done = np.zeros(len(offsets), np.int64), 0
+    found, totals = np.empty(room, np.int32), np.empty(room, np.float32)
     # A column's slot, from 1, is its place among those that the row has touched so far.
     slots, touched, sums = np.zeros(width, np.int32), np.empty(width, np.int32), np.empty(width, np.float32)
     for row in range(len(offsets) - 1):

@@ -12,19 +12,13 @@ from numba.core import cgutils, types
 from numba.core.types.containers import UniTuple
 from numba.extending import intrinsic
 
-from jagline.util._jit import CACHE_LINE, inner_kernel, prefetch, processor_features
+from jagline.util._jit import CACHE_LINE, inner_kernel, prefetch, processor_features, repeated
 
 # The part of a product that stays in registers: twelve vectors of AVX2 or AVX-512, or twenty-four of Arm's.
 TILE_ROWS, TILE_COLUMNS = 6, 32 if "avx512f" in processor_features() else 16
 
 Strided = tuple[int, int, int]  # of float32: its address, and the bytes to the next row and to the next column
 NOTHING = (0, 0)  # to prefetch
-
-
-def repeated(builder: Any, number: Any, kind: ir.VectorType) -> Any:
-    """The code for a vector with this number in each lane."""
-    first = builder.insert_element(kind(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
 
 
 def tile_of(height: int, width: int) -> Any:
