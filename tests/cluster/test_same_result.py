@@ -31,8 +31,8 @@ class Rounded(Net):
         return output if self.training else output.round(decimals=1)  # so that scores tie
 
 
-@pytest.mark.parametrize(("workers", "exact"), [(2, True), (3, True), (4, True), (3, False)])
-def test_dropout_batchnorm_and_a_table_under_adam_with_clipping(tmp_path, train, valid, workers, exact):
+@pytest.mark.parametrize(("counts", "exact"), [((2, 3, 4), True), ((3,), False)])
+def test_dropout_batchnorm_and_a_table_under_adam_with_clipping(tmp_path, train, valid, counts, exact):
     from sklearn.metrics import roc_auc_score  # here, since every worker imports this module
 
     options = {
@@ -44,18 +44,15 @@ def test_dropout_batchnorm_and_a_table_under_adam_with_clipping(tmp_path, train,
         "metrics": ["auc", "gauc:user"],
     }
     options |= {"exact": True} if exact else {"slices": 4}
-    alone, shared = Rounded(noisy=True), Rounded(noisy=True)
-    expected = jl.fit(alone, BCE, train, out=tmp_path / "alone", **options)
-    run = jl.fit(shared, BCE, train, out=tmp_path / "shared", workers=workers, **options)
-    assert_close(shared, alone, 0 if exact else 1e-5)
-    assert run.metrics == pytest.approx(expected.metrics, rel=0, abs=0 if exact else 1e-3)
+    expected = jl.fit(alone := Rounded(noisy=True), BCE, train, out=tmp_path / "alone", **options)
     labels = jl.take(valid, range(1003))["label"]
-    assert run.metrics["auc"] == pytest.approx(
-        roc_auc_score(labels, jl.predict(shared, valid, batch_size=50)), abs=1e-12
-    )
-    assert sorted(path.name for path in (run.path / "logs").iterdir()) == [
-        f"worker-{rank}.log" for rank in range(workers)
-    ]
+    for workers in counts:
+        run = jl.fit(shared := Rounded(noisy=True), BCE, train, out=tmp_path / str(workers), workers=workers, **options)
+        assert_close(shared, alone, 0 if exact else 1e-5)
+        assert run.metrics == pytest.approx(expected.metrics, rel=0, abs=0 if exact else 1e-3)
+        scores = jl.predict(shared, valid, batch_size=50)
+        assert run.metrics["auc"] == pytest.approx(roc_auc_score(labels, scores), abs=1e-12)
+        assert {path.name for path in (run.path / "logs").iterdir()} == {f"worker-{n}.log" for n in range(workers)}
 
 
 @pytest.mark.parametrize(("rows", "workers"), [(511, 2), (512, 2), (513, 3)])

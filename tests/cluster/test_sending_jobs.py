@@ -1,6 +1,7 @@
 """A job that is sent to workers computes there what it does in the caller."""
 
 import pickle
+import runpy
 
 import numpy as np
 import torch
@@ -67,3 +68,8 @@ def test_a_back_ends_own_float32_precision_reaches_the_workers():
         assert matmul.fp32_precision == "tf32"
     finally:
         matmul.fp32_precision = before
+
+
+def test_the_classes_of_a_script_under_runpy_are_sent_whole(tmp_path):
+    (script := tmp_path / "script.py").write_text("class Own:\n    size = 3\nsent = dumps(Own())\n")
+    assert pickle.loads(runpy.run_path(str(script), {"dumps": dumps})["sent"]).size == 3

@@ -123,11 +123,12 @@ def test_an_unwanted_dataset_is_not_read(tmp_path):
         (lambda file: file.update(y=h5py.ExternalLink("other.h5", "/x")), "'y' points to data in another file"),
         (lambda file: file.create_dataset("y", (2,), "u1", external="other.h5"), "'y' points to data in another"),
         (lambda file: file.create_dataset("y", (2, 2**40), "u1", chunks=(1, 64)), "unpacks to over"),
-        (lambda file: file.update(loop=file["/"]), "over 10,000 members"),
+        (lambda file: file.update(loop=file["/"]), "over 100 members"),
         (lambda file: file.create_group("frame").attrs.update(pandas_type="frame"), "to_parquet"),
     ],
 )
-def test_files_that_are_no_table_are_refused(tmp_path, change, message):
+def test_files_that_are_no_table_are_refused(tmp_path, monkeypatch, change, message):
+    monkeypatch.setattr("jagline.formats._hdf5.MAX_COLUMNS", 100)
     path = saved(tmp_path / "t.h5", {"x": [1, 2]})
     with h5py.File(path, "a") as file:
         change(file)

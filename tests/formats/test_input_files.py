@@ -152,3 +152,10 @@ def test_links_in_an_archive_are_counted_and_not_followed(tmp_path, capsys, kind
             archive.addfile(tarfile.TarInfo(str(absent)))
     assert [file.read_text() for file in input_files(path)] == [""] and not absent.exists()
     assert "are not followed: 1, such as link" in capsys.readouterr().err
+
+
+def test_a_folder_named_like_a_licence_is_data(tmp_path):
+    for name in ("license/a.txt", "passport/b.txt", "passport/LICENSE"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert [file.read_text() for file in input_files(tmp_path)] == ["license/a.txt", "passport/b.txt"]

@@ -1,7 +1,6 @@
 """Small files that stand for a great deal: they are read in small pieces, or refused by name."""
 
 import json
-import subprocess
 import sys
 import tracemalloc
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import warm_python
 
 from jagline import JaglineError
 from jagline.formats import BadRows, input_files, read_lines, read_table
@@ -111,7 +111,8 @@ print(pa.default_memory_pool().max_memory())
 
 
 def outcome_and_peak(path):
-    done = subprocess.run([sys.executable, "-c", _READ_ALL, path], capture_output=True, text=True, check=True)
+    done = warm_python.run([sys.executable, "-c", _READ_ALL, path])
+    assert done.returncode == 0, done.stderr
     message, peak = done.stdout.splitlines()
     return message, int(peak)
 

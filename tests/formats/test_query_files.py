@@ -105,3 +105,7 @@ def test_lightgbms_other_files_are_named_and_are_no_rows(paths, capsys):
     write(**{"all/a.txt": LIBSVM, "all/a.txt.weight": "1\n2\n1\n1\n1\n", "all/a.txt.init": "0\n" * 5})
     assert [file.name for file in input_files(paths)] == ["all/a.txt"]
     assert re.search(r"a\.txt\.weight is not read .*--weight\n.*a\.txt\.init is not read", capsys.readouterr().err)
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write("all/a.txt.weight")
+    with pytest.raises(jl.JaglineError, match="unpack it first"):
+        list(input_files("a.zip"))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import warm_python
 
 from jagline.formats._cache import cached
 from jagline.remote._cache import Cache
@@ -24,7 +25,7 @@ def source(tmp_path, monkeypatch):
 
 
 def job(source, number):
-    return subprocess.Popen(
+    return warm_python.Popen(
         [sys.executable, "-c", HOLD, source, str(number)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
 

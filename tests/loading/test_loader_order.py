@@ -153,7 +153,7 @@ def test_an_empty_store_has_no_batches(store, tmp_path, options):
 class BillionRows:
     """A source that counts the lengths it is asked for."""
 
-    columns = ()
+    columns, sampler, remote = (), None, None
     lengths_read = 0
 
     def __len__(self):

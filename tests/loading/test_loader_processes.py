@@ -81,32 +81,25 @@ if __name__ == "__main__":
     assert children == [parent] * 3
 
 
-def test_an_unfinished_epoch_ends_its_thread_before_the_interpreter_shuts_down(tmp_path):
+def test_an_unguarded_script_has_loader_processes_and_no_thread_at_its_exit(tmp_path):
     script = """
-import atexit, sys, threading
-atexit.register(lambda: print(threading.active_count()))  # registered first, so it runs last
+import atexit, json, multiprocessing, os, sys, threading
+atexit.register(lambda: print(json.dumps([results, threading.active_count()])))  # registered first, so it runs last
 import jagline as jl
+from jagline.loading._dataset import DatasetSource, in_processes
 
-unfinished = iter(jl.Loader(sys.argv[1], 1))
-next(unfinished)
-assert threading.active_count() == 2
-"""
-    assert run_script(tmp_path, script, write_rows(tmp_path / "store", 1000)) == 1
-
-
-def test_loader_processes_take_an_unguarded_script_and_lambdas_whatever_the_default_start_method(tmp_path):
-    script = """
-import json, multiprocessing, os
-from jagline.loading._dataset import DatasetSource
-from jagline.loading._dataset import in_processes
-
-def squares(method):
-    multiprocessing.set_start_method(method, force=True)
+def squares(default_start_method):
+    multiprocessing.set_start_method(default_start_method, force=True)
     parent, started = os.getpid(), []
     source = DatasetSource([])
     source.start_loader = started.append
     return list(in_processes(lambda item: [item * item, started, os.getpid() != parent], range(4), 2, source))
 
-print(json.dumps([squares("spawn"), squares("forkserver")]))
+results = [squares("spawn"), squares("forkserver")]
+unfinished = iter(jl.Loader(sys.argv[1], 1))
+next(unfinished)
+assert "jagline-prefetch" in [thread.name for thread in threading.enumerate()]
 """
-    assert run_script(tmp_path, script) == [[[item * item, [item % 2], True] for item in range(4)]] * 2
+    results, threads = run_script(tmp_path, script, write_rows(tmp_path / "store", 1000))
+    assert results == [[[item * item, [item % 2], True] for item in range(4)]] * 2
+    assert threads == 1

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -164,3 +165,14 @@ shutil.rmtree(store.path)
     assert int(written) > 400e6
     assert int(growth) < int(written) / 3
     assert imported_torch == "False"
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_store_that_is_replaced_is_never_absent_where_the_system_can_swap(tmp_path, monkeypatch, can_exchange):
+    path, rename, gaps = jl.write(tmp_path / "store", [{"a": 1}]).path, Path.rename, []
+    monkeypatch.setattr(Path, "rename", lambda *paths: (rename(*paths), gaps.append(not path.exists()))[0])
+    if not can_exchange:
+        monkeypatch.setattr("jagline.util._files._RENAME_EXCHANGE", 1 << 20)  # refused, as on NFS
+    assert jl.write(path, [{"a": 2}], overwrite=True)[0] == {"a": 2}
+    assert any(gaps) == (not can_exchange or sys.platform != "linux")
+    assert list(tmp_path.iterdir()) == [path]

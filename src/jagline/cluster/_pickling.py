@@ -6,9 +6,10 @@ import inspect
 import io
 import operator
 import pickle
+import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import Any
 
@@ -79,7 +80,11 @@ def _compile_again(module: torch.nn.Module, saved: tuple[dict[str, Any], Callabl
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     try:
-        _Pickler(file).dump(value)
+        with ExitStack() as undo:
+            if script := sys.modules.get("<run_path>"):  # runpy's name for a script, which no worker could import
+                cloudpickle.register_pickle_by_value(script)
+                undo.callback(cloudpickle.unregister_pickle_by_value, script)
+            _Pickler(file).dump(value)
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError) as error:
         raise JaglineError(
             f"the job cannot be sent to its workers: {error}. The model, loss, data, transform and metrics must not "

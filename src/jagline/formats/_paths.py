@@ -120,7 +120,8 @@ def with_partitions(chunks: Iterator[Chunk], folders: Parts) -> Iterator[Chunk]:
 
 Paths = PathLike | Iterable[PathLike]
 
-_NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini|(?i:(readme|licen[cs]e)(\.\w+)?)")
+_NOT_DATA = re.compile(r"\.[^.].*|__MACOSX|Thumbs\.db|desktop\.ini")
+_NOTES = re.compile(r"(?i)(^|/)(readme|licen[cs]e)(\.\w+)?$")  # of files alone, since a folder may name a class
 _ONE_FILE = ("",)  # the parts of a file that was named itself, whose name never keeps it from being read
 
 
@@ -132,7 +133,8 @@ class Listed(NamedTuple):
 
 def _is_data(relative_path: str) -> bool:
     """Whether a file found in a folder or an archive is read. Hidden files, markers and READMEs are not."""
-    return not any(_NOT_DATA.fullmatch(part) or _WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
+    is_hidden = any(_NOT_DATA.fullmatch(part) or _WRITER_FILES.fullmatch(part) for part in relative_path.split("/"))
+    return not (is_hidden or _NOTES.search(relative_path))
 
 
 def expand(paths: Paths) -> list[Path | Object]:
@@ -254,7 +256,8 @@ def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
         children = sorted(path.iterdir(), key=natural_order)
         _refuse_versioned(path, (child.name for child in children))
-        return [file for child in children if _is_data(child.name) for file in _files_at(child)]
+        wanted = (child for child in children if _is_data(f"{child.name}/" if child.is_dir() else child.name))
+        return [file for child in wanted for file in _files_at(child)]
     if not path.is_file():
         raise JaglineError(f"{path} is a pipe, a device or a broken link; input is read twice, so save it as a file")
     return [path]

@@ -32,15 +32,15 @@ class _Current:
 
 
 current = _Current()
-after_fit: WeakKeyDictionary[Any, Position] = WeakKeyDictionary()  # by model, for `predict` and `evaluate`
+after_fit: WeakKeyDictionary[Any, Position] = WeakKeyDictionary()  # by module, the position of its weights
 
 
 def progress() -> Position:
     """Inside a model, loss, data set or transform: the job's `step`, `epoch` and `total_steps`.
 
     `step` and `epoch` count from 0, and are the same for any workers and slices, and after a resume. In validation they
-    are the numbers done so far, and so too when `predict` or `evaluate` is given a model that `fit` has just trained.
-    Anywhere else they are 0, of one step in all.
+    are the numbers done so far. After `fit` or `Run.load_weights`, `predict`, `evaluate` and `export` see the step of
+    the model's weights. Anywhere else they are 0, of one step in all.
     """
     current.was_read = True
     return current.position

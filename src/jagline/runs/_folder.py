@@ -3,7 +3,7 @@
 import itertools
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from jagline.util._files import (
     PathLike,
     checksum,
     explaining_os_errors,
+    files_in,
     read_versioned,
     remove_empty_folders,
     remove_files,
@@ -34,6 +35,8 @@ from jagline.util._files import (
     write_json,
 )
 from jagline.util._messages import say
+
+_MOVING = ".jagline-replacing"  # holds a run that is being set aside, until all of it is there
 
 
 def read_config(path: Path) -> dict[str, Any] | None:
@@ -63,12 +66,24 @@ def set_aside(path: Path, config: dict[str, Any]) -> Path:
     with explaining_os_errors(f"move the run in {path} aside"):
         # A checkpoint moves whole, with whatever a callback put in it.
         names = [re.sub(f"^({CHECKPOINTS}/{STEP})/.*", r"\1", name) for name in own_files(path, config)]
-        for name in dict.fromkeys(names):
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path / name, target / name)
+        _move(dict.fromkeys(names), path, path / _MOVING)
         remove_empty_folders(path, names)
+        (path / _MOVING).rename(target)
     say(f"starting again; the earlier run is now in {target}")
     return target
+
+
+def undo_cut_move(path: Path) -> None:
+    """Make the run in `path` whole again, if a job was stopped while it set that run aside."""
+    if (moved := path / _MOVING).exists():
+        _move([name for name in files_in(moved) if not (path / name).exists()], moved, path)
+        shutil.rmtree(moved)
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source / name, target / name)
 
 
 def check_attachments(path: Path, old: dict[str, Any] | None, files: Mapping[str, PathLike]) -> None:

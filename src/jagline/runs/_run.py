@@ -110,9 +110,18 @@ class Run:
 
     def load_weights(self, model: "nn.Module", *, checkpoint: int | PathLike | None = None) -> None:
         """Copy the kept model's weights, or a checkpoint's, into `model`. Split tables become whole ones."""
-        from jagline.runs._weights import load_weights  # here, so that reading a run needs no torch
+        from jagline.loading._progress import Position, after_fit  # here, so that reading a run needs no torch
+        from jagline.runs._weights import load_weights
 
         load_weights(model, self._checked_weights(checkpoint), split_too=True)
+        step = self._step_of(checkpoint)
+        position = Position(step, int(self._epochs_at(step)), self._summary.get("total_steps", 1))
+        after_fit.update(dict.fromkeys(model.modules(), position))
+
+    def _epochs_at(self, step: int) -> float:
+        with suppress(JaglineError):  # a best step may have no checkpoint, but it was validated, and so logged
+            return self._state(step)["progress"]["epochs"]
+        return next((line["epoch"] for line in self.history if line["step"] == step), 0)
 
     def _checked_weights(self, checkpoint: int | PathLike | None) -> Path:
         is_kept_model = checkpoint in (None, "best")

@@ -15,6 +15,7 @@ from jagline.remote import _objects
 from jagline.remote._cache import Cache
 from jagline.remote._copies import download_all, in_parallel, snapshot, sole_writer
 from jagline.remote._objects import Object, as_url, locate, naming
+from jagline.runs._folder import undo_cut_move
 from jagline.runs._layout import APPENDED, CONFIG, FROZEN, STATE, SUMMARY, TRAINED, WEIGHTS
 from jagline.util._errors import JaglineError
 from jagline.util._files import (
@@ -243,6 +244,8 @@ def _claim_local(folder: Path) -> Iterator[RunStorage]:
             raise JaglineError(f"another job is running in {folder}; wait for it, or choose another folder")
     with held:
         sweep(folder)
+        with explaining_os_errors(f"restore the run in {folder}"):
+            undo_cut_move(folder)
         yield RunStorage(folder)
 
 

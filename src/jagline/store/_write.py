@@ -135,7 +135,8 @@ class ShardWriter:
             self._file = self._open_path.open("wb")  # pyarrow's own files have no `fileno` before version 25
             self._writer = pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
-        start_syncing(self._file.fileno())
+        if self._file.tell() > CHUNK_BYTES:
+            start_syncing(self._file.fileno())
         self._rows_in_file += len(batch)
         self._content.add(rows)
         for data in rows:

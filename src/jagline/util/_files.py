@@ -187,7 +187,7 @@ PathLike = str | os.PathLike[str]
 
 JSON_SIGNATURE = b'"jagline-'
 
-_SYNC_FILE_RANGE_WRITE = 2
+_SYNC_FILE_RANGE_WRITE, _AT_FDCWD, _RENAME_EXCHANGE = 2, -100, 2  # Linux's constants
 _SCRATCH = ".jagline-{}.partial"
 _IN_USE, _RETIRED = ".lock", ".retired"  # in a scratch folder
 
@@ -327,10 +327,19 @@ def staged_folder(path: Path) -> Iterator[Path]:
             sync(staging)
             if path.exists():
                 shutil.copymode(path, staging)
-                (scratch / _RETIRED).mkdir()
-                path.rename(scratch / _RETIRED / path.name)
-            staging.rename(path)
+                _swap_in(staging, path)
+            else:
+                staging.rename(path)
             sync(path.parent)
+
+
+def _swap_in(staging: Path, path: Path) -> None:
+    """Replace a folder. Linux does it in one step on most file systems; elsewhere it is absent for a moment."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None or renameat2(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE):
+        (staging.parent / _RETIRED).mkdir()
+        path.rename(staging.parent / _RETIRED / path.name)
+        staging.rename(path)
 
 
 @contextmanager
