@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import jagline as jl
+from jagline.cli._shared import show
 
 
 def test_the_demo_says_that_it_is_synthetic_and_finds_most_of_the_signal(command, tmp_path):
@@ -57,6 +58,12 @@ def test_inspect_shows_lengths_and_names_an_altered_shard(command, tmp_path):
     content[len(content) // 2] ^= 1
     shard.write_bytes(content)
     assert shard.name in command("inspect", tmp_path / "store", status=2).err
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_result_shows_no_password(capsys, as_json):
+    show({"run": "https://me:hunter2@example.org/run"}, as_json=as_json)
+    assert "https://me:***@example.org/run" in capsys.readouterr().out
 
 
 def test_a_config_file_may_be_utf_16_and_gives_an_option_once(command, tmp_path):

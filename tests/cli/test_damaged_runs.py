@@ -16,6 +16,7 @@ def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     for line in (
         job(criteo_like(folder / "log.tsv", 200), folder / "run"),
+        job(folder / "log.tsv", folder / "unbroken", steps=6),
         ["export", folder / "run", "--out", folder / "export"],
     ):
         assert main(list(map(str, line))) == 0
@@ -29,7 +30,7 @@ def copy(template, tmp_path):
 
 
 def job(log, out, steps=4):
-    return ["train", "ctr", "--train", log, "--out", out, "--hidden", 8, "--steps", steps, "--checkpoint-every", 2]
+    return ["train", "ctr", "--train", log, "--out", out, "--model", "wide", "--steps", steps, "--checkpoint-every", 2]
 
 
 def zero_a_part(path):
@@ -91,5 +92,4 @@ def test_a_kill_between_the_model_and_its_summary_leaves_a_run_that_scores(copy,
 def test_a_cut_summary_does_not_block_a_resume(copy, command, kept):
     (path := copy / "run/summary.json").write_bytes(path.read_bytes()[:kept])
     assert "resumed from step 4" in command(*job(copy / "log.tsv", copy / "run", steps=6)).err
-    command(*job(copy / "log.tsv", copy / "unbroken", steps=6))
     toys.assert_same_bits(copy / "run", copy / "unbroken")

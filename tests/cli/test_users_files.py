@@ -17,7 +17,7 @@ import jagline as jl
 from jagline.cli import main
 from jagline.formats import write_table
 
-SMALL = "--hidden 8 --steps 4"
+SMALL = "--model wide --steps 4"
 TRAIN = f"train ctr --train in/a.tsv {SMALL}"
 BENCH = f"bench ctr {SMALL} --batch-size 32"
 

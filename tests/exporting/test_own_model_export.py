@@ -196,6 +196,22 @@ def test_a_negative_id_is_an_error_wherever_it_is_one_in_torch(tmp_path):
             session.run(None, arrays(ids | {name: ids["wraps"]}))
 
 
+def test_a_model_is_exported_where_its_training_ended_and_outputs_keep_their_keys(tmp_path):
+    class Annealed(nn.Linear):
+        def forward(self, batch):
+            return {"cost": super().forward(batch["x"])[:, 0] * jl.progress().step, "x": batch["x"] * 2}
+
+    def loss(output, batch):
+        return (output["cost"] - batch["cost"]).square()
+
+    rows, model = [{"x": torch.randn(2), "cost": 1.0} for _ in range(8)], Annealed(2, 1)
+    jl.fit(model, loss, rows, out=tmp_path / "run", optimizer=torch.optim.Adam, batch_size=8, steps=3)
+    jl.export(model, tmp_path / "export", example=(batch := jl.take(rows, range(8))))
+    wanted = jl.predict(model, rows)
+    assert wanted["cost"].all()
+    assert_agrees(tmp_path / "export", batch, {"cost": wanted["cost"], "output_x": wanted["x"]})
+
+
 def test_a_nan_in_one_history_spoils_no_other_row(tmp_path):
     layer = jl.nn.CandidateAttention(4, ())
     batch = {"history": jl.Ragged.from_lengths(torch.randn(9, 4), [2, 3, 4]), "candidates": torch.randn(3, 4)}
@@ -281,6 +297,11 @@ FAILURES = {
     "fixes the number of rows": lambda batch: sum(batch["label"][row] for row in range(len(batch["label"]))),
     "no ONNX form of the operator.*bessel": lambda batch: torch.special.bessel_j0(batch["label"]),
     "differs from PyTorch.*at rows 7": lambda batch: batch["label"] * (2 if len(batch["label"]) > 6 else 1),
+    "cannot trace pack_padded_sequence": lambda batch: (
+        nn.utils.rnn.pack_padded_sequence(
+            batch["weights"].padded(width=3), torch.ones_like(batch["embedding"]), batch_first=True
+        ).data
+    ),
     "is NaN for the example": lambda batch: batch["label"] * torch.nan,
     "gives str.*forward=": lambda batch: "yes",
 }

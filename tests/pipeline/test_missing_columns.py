@@ -21,7 +21,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("columns")
     rows = [without(*["coupon"] * (n % 3 > 0))[n % 2] | {"size": n / 7, "shop": f"s{n % 4}"} for n in range(60)]
     (folder / "log.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return jl.train("ctr", train=folder / "log.jsonl", out=folder / "run", weight="w", steps=2).path
+    return jl.train("ctr", train=folder / "log.jsonl", out=folder / "run", model="deepfm", weight="w", steps=2).path
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

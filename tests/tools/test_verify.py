@@ -1,6 +1,7 @@
 """`jl.verify` finds the first difference between runs, and names its cause."""
 
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import toys
 from toys import BCE, Net, adam, assert_same_bits, sgd
 
 import jagline as jl
+from jagline.tools._verify import _TrialRuns
 
 
 class Unseeded(Net):
@@ -68,6 +70,19 @@ def test_verify_runs_callbacks(train):
     verdict = jl.verify(Net(), BCE, train, callbacks=[halve_the_rate], **HOW)
     assert not verdict and verdict.checks == {"one worker again": True, "2 workers": False}
     assert "callbacks run on worker 0 alone" in verdict.cause
+
+
+def test_a_loss_that_differs_on_slices_without_any_noise_is_a_failure(train, monkeypatch):
+    first_steps = _TrialRuns.first_steps
+
+    def with_another_loss(trials, slices, steps):  # as if fit had not noticed that a loss compares rows
+        return SimpleNamespace(history=[{"loss": slices}]), first_steps(trials, slices, steps)[1]
+
+    monkeypatch.setattr(_TrialRuns, "first_steps", with_another_loss)
+    verdict = jl.verify(Net(), BCE, train, steps=2, **HOW)
+    assert not verdict and not verdict.checks["one slice"] and "jl.WholeBatch" in verdict.cause
+    verdict = jl.verify(torch.nn.Sequential(Net(), torch.nn.Dropout()), BCE, train, steps=2, **HOW)
+    assert verdict and "Dropout" in verdict.slices
 
 
 def among_rows(output, batch):

@@ -17,8 +17,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from jagline import WorkerError, __version__
 from jagline.cli import _scoring, _training
-from jagline.cli._shared import JsonFlag, show
-from jagline.cli._startup import own_process
+from jagline.cli._shared import JsonFlag, own_process, show, with_options
 from jagline.exporting._folder import DESCRIPTION, Export, is_export
 from jagline.pipeline._options import config_options, flag, option_name
 from jagline.pipeline._recipe import find_recipe, recipe_names
@@ -27,7 +26,7 @@ from jagline.remote._objects import as_url
 from jagline.runs._layout import EXPORTS
 from jagline.runs._run import Run, check_run, summarise_run, summarise_step
 from jagline.runs._storage import is_run
-from jagline.util._errors import JaglineError, printable
+from jagline.util._errors import JaglineError, printable, without_secrets
 from jagline.util._files import guarding_inputs
 from jagline.util._machine import reuse_freed_memory
 from jagline.util._messages import one_command
@@ -45,8 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if tokens and tokens[0] in _training.RECIPE_COMMANDS:
             tokens = with_config_file(tokens)
-        if _names_a_class(tokens):  # so that it is found in the current folder; installed modules come first
-            sys.path.append(str(Path.cwd()))
+        if re.search(r"(^| )--model[ =][\w.]+:", " ".join(tokens)):
+            sys.path.append(str(Path.cwd()))  # so that the user's class is found here; installed modules come first
         with guarding_inputs(), one_command():
             return _app(tokens)(tokens, exit_on_error=False, print_error=False) or 0
     except (JaglineError, CycloptsError) as error:
@@ -59,10 +58,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _FAILED
 
 
-def _names_a_class(tokens: list[str]) -> bool:
-    return re.search(r"(^| )--model[ =][\w.]+:", " ".join(tokens)) is not None
-
-
 def _app(tokens: list[str]) -> App:
     app = App(
         name="jagline",
@@ -73,18 +68,18 @@ def _app(tokens: list[str]) -> App:
         result_action="return_value",
     )
     app.command(demo, sort_key=0)
-    for order, (name, (summary, command_for)) in enumerate(_training.RECIPE_COMMANDS.items(), 1):
+    for order, (name, (summary, command)) in enumerate(_training.RECIPE_COMMANDS.items(), 1):
         app.command(group := App(name=name, help=summary, sort_key=order))
         if tokens[:1] == [name]:
             named = [token for token in tokens[1:2] if not token.startswith("-")]
             given = {option_name(token.partition("=")[0]) for token in tokens if token.startswith("--")}
             for recipe_name in named or recipe_names():
                 recipe = find_recipe(recipe_name)
-                group.command(command_for(recipe, given), name=recipe_name, help=recipe.summary)
+                group.command(_training.for_recipe(command, recipe, given), name=recipe_name, help=recipe.summary)
     scoring = _scoring.options_for(tokens)
-    app.command(_scoring.eval_command(scoring), name="eval", sort_key=1.1)
-    app.command(_scoring.compare_command(scoring), name="compare", sort_key=1.15)
-    app.command(_scoring.predict_command(scoring), name="predict", sort_key=1.2)
+    app.command(with_options(_scoring.evaluate, scoring), name="eval", sort_key=1.1)
+    app.command(with_options(_scoring.compare, scoring), sort_key=1.15)
+    app.command(with_options(_scoring.predict, scoring), sort_key=1.2)
     app.command(_scoring.export, sort_key=1.3)
     app.command(report, sort_key=1.4)
     app.command(inspect, sort_key=10)
@@ -143,13 +138,9 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
         show(summarise_run(run), as_json=as_json)
     elif is_export(path):
         (export := Export(path)).check()
-        told = {
-            name: export.description[name] for name in ("version", "recipe") if name in export.description
-        } | export.origin
-        show(
-            {"kind": "export"} | told | {"checksums": "verified" if "files" in export.description else "none"},
-            as_json=as_json,
-        )
+        kind = {name: export.description[name] for name in ("version", "recipe") if name in export.description}
+        checksums = "verified" if "files" in export.description else "none"
+        show({"kind": "export"} | kind | export.origin | {"checksums": checksums}, as_json=as_json)
     elif as_url(path) or Path(path).is_dir():
         from jagline.store._store import Store, summarise_store
 
@@ -187,4 +178,4 @@ def report(runs: list[str], /, *, out: str | None = None) -> None:
     """
     from jagline.tools._report._page import report
 
-    print(report(runs, out=out))
+    print(without_secrets(report(runs, out=out)))

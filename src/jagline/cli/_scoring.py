@@ -1,12 +1,10 @@
 """`eval`, `compare`, `predict` and `export`."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from jagline.cli._shared import JsonFlag, note_inputs, show, with_options
-from jagline.cli._startup import spare_imports
+from jagline.cli._shared import JsonFlag, note_inputs, show, spare_imports
 from jagline.exporting._folder import Export, is_export, open_whole, run_of
 from jagline.pipeline._recipe import Scoring, names_code, recipe_of
 from jagline.runs._run import Run
@@ -26,49 +24,43 @@ def options_for(tokens: list[str]) -> type[Scoring]:
     return Scoring
 
 
-def eval_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: str, paths: tuple[str, ...] = (), /, *, options: Any, as_json: JsonFlag = False) -> None:
-        """Score a run's model on labelled files.
+def evaluate(run: str, paths: tuple[str, ...] = (), /, *, options: Any, as_json: JsonFlag = False) -> None:
+    """Score a run's model on labelled files.
 
-        Args:
-            run: The run folder, or an export.
-            paths: Files, folders, globs, archives or stores. By default, the run's own test split.
-        """
-        if scores := _scorer(open_whole(run), options, shares=True).evaluate(paths or None):  # worker 0 has them
-            show(scores, as_json=as_json)
-
-    return with_options(command, kind)
+    Args:
+        run: The run folder, or an export. With one, --help lists its recipe's options too.
+        paths: Files, folders, globs, archives or stores. By default, the run's own test split.
+    """
+    if scores := _scorer(open_whole(run), options, shares=True).evaluate(paths or None):  # worker 0 has them
+        show(scores, as_json=as_json)
 
 
-def compare_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(
-        old: str, new: str, paths: list[str], /, *, metric: str | None = None, options: Any, as_json: JsonFlag = False
-    ) -> int:
-        """Score two models on the same rows, and exit with status 1 if the new one is worse.
+def compare(
+    old: str, new: str, paths: list[str], /, *, metric: str | None = None, options: Any, as_json: JsonFlag = False
+) -> int:
+    """Score two models on the same rows, and exit with status 1 if the new one is worse.
 
-        Args:
-            old: A run folder or an export, such as the model that is being served.
-            new: One of the same recipe. --checkpoint is for this one, and for an old run that is unfinished.
-            paths: Labelled files, folders, globs or archives, which neither model has trained on.
-            metric: One of those that eval gives, such as logloss. By default the recipe's main one.
-        """
-        from jagline.pipeline._compare import compare
+    Args:
+        old: A run folder or an export, such as the served model. With one, --help lists its recipe's options too.
+        new: One of the same recipe. --checkpoint is for this one, and for an old run that is unfinished.
+        paths: Labelled files, folders, globs or archives, which neither model has trained on.
+        metric: One of those that eval gives, such as logloss. By default the recipe's main one.
+    """
+    from jagline.pipeline._compare import compare
 
-        if getattr(options, "by", None) or getattr(options, "importance", False):
-            raise JaglineError("--by and --importance are options of eval; leave them out")
-        sources = [open_whole(path) for path in (old, new)]
-        first, second = (recipe_of(run_of(source)).name for source in sources)
-        if first != second:
-            raise JaglineError(
-                f"{old} is a model of {first} and {new} one of {second}; compare takes two of one recipe"
-            )
-        has_finished = isinstance(sources[0], Export) or sources[0].finished
-        for_old = replace(options, checkpoint=None) if has_finished else options
-        scorers = _old_scorer(sources[0], for_old), _scorer(sources[1], _for_compare(sources[1], options))
-        show(result := compare(*scorers, paths, metric), as_json=as_json)
-        return int(result["worse"])
-
-    return with_options(command, kind)
+    if getattr(options, "by", None) or getattr(options, "importance", False):
+        raise JaglineError("--by and --importance are options of eval; leave them out")
+    sources = [open_whole(path) for path in (old, new)]
+    first, second = (recipe_of(run_of(source)).name for source in sources)
+    if first != second:
+        raise JaglineError(f"{old} is a model of {first} and {new} one of {second}; compare takes two of one recipe")
+    has_finished = isinstance(sources[0], Export) or sources[0].finished
+    for_old = replace(options, checkpoint=None) if has_finished else options
+    scorers = _old_scorer(sources[0], for_old), _scorer(sources[1], _for_compare(sources[1], options))
+    show(result := compare(*scorers, paths, metric), as_json=as_json)
+    if getattr(options, "join", None) and not result["worse"]:
+        say("warning: this holds for NEW with the tables of --join, and not its own; export it with the same --join")
+    return int(result["worse"])
 
 
 def _old_scorer(source: Run | Export, scoring: Any) -> Any:
@@ -89,25 +81,22 @@ def _for_compare(source: Run | Export, scoring: Scoring) -> Scoring:
     return replace(scoring, model=None) if is_for_the_other else scoring  # type: ignore[call-arg]
 
 
-def predict_command(kind: type[Scoring]) -> Callable[..., Any]:
-    def command(run: str, paths: list[str], /, *, out: str, options: Any) -> None:
-        """Write a run's predictions for files that need no label, in input order.
+def predict(run: str, paths: list[str], /, *, out: str, options: Any) -> None:
+    """Write a run's predictions for files that need no label, in input order.
 
-        Args:
-            run: The run folder, or an export.
-            paths: Files, folders, globs, archives or stores.
-            out: A .csv, .jsonl or .parquet file; or, ending in /, a folder for a file of each part of the input.
-        """
-        from jagline.pipeline._predictions import write_predictions
+    Args:
+        run: The run folder, or an export. With one, --help lists its recipe's options too.
+        paths: Files, folders, globs, archives or stores.
+        out: A .csv, .jsonl or .parquet file; or, ending in /, a folder for a file of each part of the input.
+    """
+    from jagline.pipeline._predictions import write_predictions
 
-        def write(scorer: Any, paths: list[str]) -> None:
-            with guarding_inputs():
-                note_inputs([run, *paths])
-                say(f"wrote {write_predictions(scorer, paths, out):,} rows to {out}")
+    def write(scorer: Any, paths: list[str]) -> None:
+        with guarding_inputs():
+            note_inputs([run, *paths])
+            say(f"wrote {write_predictions(scorer, paths, out):,} rows to {out}")
 
-        _scorer(open_whole(run), options, shares=True)._on_team(write, paths)
-
-    return with_options(command, kind)
+    _scorer(open_whole(run), options, shares=True)._on_team(write, paths)
 
 
 def export(
@@ -138,22 +127,12 @@ def export(
         join: A newer side table, for the export to hold in place of the run's.
         tables: int8 keeps the tables of ids in about a quarter of the room, and reports what that costs.
     """
-    from jagline.pipeline._export import export_run
+    from jagline.pipeline._export import ExportOptions, export_run
 
     if out is None and (vectors is None or raw or with_histories or join or tables != "float32"):
         raise JaglineError("export needs --out, the folder to write")
     note_inputs([run])
-    export_run(
-        run,
-        out,
-        checkpoint=checkpoint,
-        model=model,
-        raw=raw,
-        vectors=vectors,
-        with_histories=with_histories,
-        join=join,
-        tables=tables,
-    )
+    export_run(run, out, ExportOptions(checkpoint, model, raw, vectors, with_histories, join, tables))
     if out is None:
         show({"vectors": vectors}, as_json=as_json)
         return

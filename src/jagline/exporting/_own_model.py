@@ -30,6 +30,7 @@ from jagline.exporting._exporter import TRACED_LENGTHS, Case, check, described, 
 from jagline.exporting._folder import MODEL, WEIGHTS
 from jagline.exporting._form import OnnxForm, Port
 from jagline.exporting._int8 import rounded_tables
+from jagline.loading import _progress
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import split_tables
 from jagline.training._losses import Forward
@@ -50,7 +51,8 @@ def write_model(
     example = with_tensors(example, {name: x.tensor.detach().cpu() for name, x in leaves_of(example, "input").items()})
     _refuse_unsuitable(model, example)
     forward = forward or (lambda model, batch: model(batch))
-    with exporting(model) as model, rounded_tables(model, tables, lambda: forward(model, example)) as cost:
+    position = _progress.at(*_progress.after_fit.get(model, _progress.current.position))  # as `predict` has it
+    with position, exporting(model) as model, rounded_tables(model, tables, lambda: forward(model, example)) as cost:
         description = _OwnModel(model, forward, example).write(folder)
     return description | {"check": description["check"] | cost}
 
@@ -91,9 +93,15 @@ class _OwnModel:
                 if len(leaves_of(self._call(fewer), "output")) == len(self._outputs):
                     program = self._trace(fewer, free)
         _drop_unused_columns(program.model.graph, leaves)
+        taken = {value.name for value in program.model.graph.inputs}
+        names = {}  # an output needs its prefix only while an input has its name
+        for value, leaf in zip(program.model.graph.outputs, self._outputs, strict=True):
+            names[value.name] = value.name if leaf.name in taken else leaf.name
+            value.name = names[value.name]
+        cases = [Case(feed, {names.get(key, key): each for key, each in own.items()}) for feed, own, _ in self._cases]
         inputs, outputs = _ports_of(program.model.graph, leaves, self._outputs, row_count(self._traced), tied=tied)
         save(program, [*inputs, *outputs], folder / MODEL)
-        checked = check(folder / MODEL, inputs, self._cases, _ADVICE)
+        checked = check(folder / MODEL, inputs, cases, _ADVICE)
         if len(checked["sizes"]) < 2:
             raise JaglineError("the model fails in PyTorch at every size but the example's, so its sizes are not free")
         return described(inputs, outputs) | {"check": checked}
@@ -111,7 +119,7 @@ class _OwnModel:
         batch = map_columns(batch, "input", _hidden_unless_traceable)
 
         def call(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-            with _NoNegativeIds():
+            with _GuardedCalls():
                 output = self._forward(model, with_tensors(batch, inputs))
             # Copies, since an output that is also an input, as a Ragged's offsets are, needs a name of its own.
             return tuple(leaf.tensor.clone() for leaf in leaves_of(output, "output").values())
@@ -141,11 +149,19 @@ class _OwnModel:
             return self._forward(self._model, with_tensors(batch, tensors))
 
 
-class _NoNegativeIds(TorchFunctionMode):
-    """Where torch refuses a negative id, ONNX would count it from the end. It gets one that ONNX refuses too."""
+class _GuardedCalls(TorchFunctionMode):
+    """Sees each call of torch while the model is traced.
+
+    Where torch refuses a negative id, ONNX would count it from the end. So it is turned into one that ONNX refuses too.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = list(args), dict(kwargs or {})
+        if getattr(function, "__name__", "") == "_pack_padded_sequence":
+            raise JaglineError(
+                "torch cannot trace pack_padded_sequence. Give forward= a function that runs the layer on padded rows, "
+                "and runs a backward direction as a layer of its own, on each row reversed"
+            )
         if (place := _PLACE_OF_IDS.get(function)) is not None:
             holder: Any = args if place < len(args) else kwargs
             key = place if holder is args else "index" if "index" in kwargs else "input"

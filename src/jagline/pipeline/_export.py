@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -81,23 +81,9 @@ def export(
     """
     if tables not in ("float32", "int8"):
         raise JaglineError(f"tables is 'float32' or 'int8', not {tables!r}")
+    options = ExportOptions(checkpoint, model, raw, vectors, with_histories, join, tables)
     if isinstance(run, nn.Module):
-        if checkpoint is not None:
-            raise JaglineError(
-                "checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)"
-            )
-        if raw or vectors is not None or model is not None or with_histories or listed_joins(join):
-            raise JaglineError(
-                "raw, vectors, model, with_histories and join are for a recipe's run; leave them out for a module"
-            )
-        if example is None:
-            raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
-        folder = _writable_folder(out)
-        if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
-            example = example[0]
-        with staged_export(folder) as (staging, description):
-            description.update(write_model(run, staging, example, forward, tables))
-            join_weights(staging)
+        _export_module(run, out, example, forward, options)
     elif not isinstance(run, (str, os.PathLike, Run)):
         raise JaglineError(f"export takes a recipe's run or a torch.nn.Module, not {type(run).__name__}")
     elif example is not None or forward is not None:
@@ -106,52 +92,50 @@ def export(
             "otherwise call jl.Run(path).load_weights(model), and export the model"
         )
     else:
-        export_run(
-            run,
-            out,
-            checkpoint=checkpoint,
-            model=model,
-            raw=raw,
-            vectors=vectors,
-            with_histories=with_histories,
-            join=join,
-            tables=tables,
-        )
+        export_run(run, out, options)
     return Export(out).description
 
 
-def export_run(
-    run: PathLike | Run,
-    out: PathLike | None,
-    *,
-    checkpoint: int | PathLike | None,
-    model: str | None,
-    raw: bool,
-    vectors: PathLike | None,
-    with_histories: bool,
-    join: Any = (),
-    tables: str = "float32",
-) -> None:
+class ExportOptions(NamedTuple):
+    """As `export` takes them."""
+
+    checkpoint: int | PathLike | None
+    model: str | None
+    raw: bool
+    vectors: PathLike | None
+    with_histories: bool
+    join: Any
+    tables: str
+
+
+def _export_module(module: nn.Module, out: PathLike, example: Any, forward: Any, options: ExportOptions) -> None:
+    if options.checkpoint is not None:
+        raise JaglineError("checkpoint is for a run; for a model, first call run.load_weights(model, checkpoint=...)")
+    if options.raw or options.vectors or options.model or options.with_histories or listed_joins(options.join):
+        raise JaglineError(
+            "raw, vectors, model, with_histories and join are for a recipe's run; leave them out for a module"
+        )
+    if example is None:
+        raise JaglineError("exporting a model needs a batch: jl.export(model, out, example=next(iter(loader)))")
+    if forward is None and isinstance(example, (tuple, list)) and len(example) in (1, 2):
+        example = example[0]
+    with staged_export(_writable_folder(out)) as (staging, description):
+        description.update(write_model(module, staging, example, forward, options.tables))
+        join_weights(staging)
+
+
+def export_run(run: PathLike | Run, out: PathLike | None, options: ExportOptions) -> None:
     """Without `out`, only the vectors are written."""
+    vectors = options.vectors
     folder = None if out is None else _writable_folder(out)
     if folder and vectors is not None and Path(vectors).resolve().is_relative_to(folder.resolve()):
         raise JaglineError(f"an export is replaced whole, so {vectors} cannot be inside it; name a file outside {out}")
     if not isinstance(run, Run) and is_export(run):
         raise JaglineError(f"{run} is already an export; give the run that it was made from")
     run = run if isinstance(run, Run) else Run(run)
-    recipe = recipe_of(run)
-    step = run._step_of(checkpoint)
-    if model is not None and not hasattr(recipe.Scoring, "model"):
-        raise JaglineError(f"the recipe {run.settings['recipe']} takes no class of your own; leave out --model")
-    own: dict[str, Any] = {} if model is None else {"model": model}
-    if join := listed_joins(join):
-        if not hasattr(recipe.Scoring, "join"):
-            raise JaglineError(f"the recipe {run.settings['recipe']} takes no side tables; leave out --join")
-        own["join"] = join
-    chosen: Any = checkpoint if checkpoint in (None, "best") else str(step)  # "last" moves on while a job trains
-    scorer = Scorer(run, recipe.Scoring(device="cpu", checkpoint=chosen, **own))
-    version = scorer._version
-    form, graph = scorer.form if recipe.export else OnnxForm(), RawGraph() if raw else None
+    step = run._step_of(options.checkpoint)
+    scorer = _scorer_for(run, step, options)
+    form, graph = scorer.form if scorer._recipe.export else OnnxForm(), RawGraph() if options.raw else None
     # These two come before the slow part, since they may refuse.
     feeds = {} if graph is None else form._raw(graph)
     id_vectors = iter(() if vectors is None else form.vectors(scorer.model))
@@ -166,37 +150,59 @@ def export_run(
         return
     say(f"exporting the model of step {step}")
     with staged_export(folder) as (staging, description):
-        description.update(recipe=run.settings["recipe"], run=_name_of(run), step=step, model_version=version)
-        if recipe.export:
-            example = form.sample(np.random.default_rng(0), np.array(TRACED_LENGTHS).repeat(8))
-            files = [*form.files, *(form.history_files if with_histories else ()), COLUMNS]
-        else:
-            example = (encoded := scorer.task.encoded(Store(run.path / EXAMPLE))).batch(encoded._all_rows())
-            files = [name for name in run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
-        outputs, scores = partial(scorer.model, example), partial(_test_scores, scorer)
-        with rounded_tables(scorer.model, tables, outputs, scores, restore=False) as cost:
-            if recipe.export:
-                description.update(write_form(form, scorer.model, staging / MODEL))
-            else:
-                description.update(
-                    write_model(scorer.model, staging, example), output_tree=output_tree(scorer.model(example))
-                )
-            if graph is not None:
-                make_raw(form, graph, feeds, staging, description, partial(_inputs_for, scorer))
-            join_weights(staging)
-            if form._ranking is not None and form._is_worth_ranking():
-                holder = next(staging / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (staging / name).exists())
-                write_form(form._ranking, scorer.model, staging / RANKING_MODEL, tables_in=holder)
-        description["check"] |= cost
-        write_weightless_run(run, staging / PREPROCESSING, files)
-        save_sketches(staging / PREPROCESSING, scorer.task._learnt_keys())
-        if join:
-            scorer.task.preprocessor._save_tables(staging / PREPROCESSING)
-        if not with_histories:
-            scorer.task.preprocessor._leave_users_out(staging / PREPROCESSING)
+        description.update(recipe=run.settings["recipe"], run=_name_of(run), step=step, model_version=scorer._version)
+        description.update(_write_graphs(scorer, form, graph, feeds, staging, options.tables))
+        _write_preprocessing(scorer, staging / PREPROCESSING, options)
         scorer._check_not_replaced()
         check_target(folder)
         write_vectors()  # last, so that a failed export leaves none
+
+
+def _scorer_for(run: Run, step: int, options: ExportOptions) -> Scorer:
+    kind, own = recipe_of(run).Scoring, dict[str, Any](model=options.model, join=listed_joins(options.join))
+    for name, what in (("model", "class of your own"), ("join", "side tables")):
+        if not own[name]:
+            del own[name]
+        elif not hasattr(kind, name):
+            raise JaglineError(f"the recipe {run.settings['recipe']} takes no {what}; leave out --{name}")
+    own["checkpoint"] = options.checkpoint if options.checkpoint in (None, "best") else str(step)  # "last" moves on
+    return Scorer(run, kind(device="cpu", **own))
+
+
+def _write_graphs(
+    scorer: Scorer, form: OnnxForm, graph: RawGraph | None, feeds: dict[str, str], folder: Path, tables: str
+) -> dict[str, Any]:
+    """Write and check the ONNX files, and return their part of the description."""
+    model, has_form = scorer.model, scorer._recipe.export is not None
+    if has_form:
+        example = form.sample(np.random.default_rng(0), np.array(TRACED_LENGTHS).repeat(8))
+    else:
+        example = (encoded := scorer.task.encoded(Store(scorer.run.path / EXAMPLE))).batch(encoded._all_rows())
+    with rounded_tables(model, tables, partial(model, example), partial(_test_scores, scorer), restore=False) as cost:
+        if has_form:
+            description = write_form(form, model, folder / MODEL)
+        else:
+            description = write_model(model, folder, example) | {"output_tree": output_tree(model(example))}
+        if graph is not None:
+            make_raw(form, graph, feeds, folder, description, partial(_inputs_for, scorer))
+        join_weights(folder)
+        if form._ranking is not None and form._is_worth_ranking():
+            holder = next(folder / name for name in (WEIGHTS, ENCODED_MODEL, MODEL) if (folder / name).exists())
+            write_form(form._ranking, model, folder / RANKING_MODEL, tables_in=holder)
+    return description | {"check": description["check"] | cost}
+
+
+def _write_preprocessing(scorer: Scorer, folder: Path, options: ExportOptions) -> None:
+    if scorer._recipe.export:
+        files = [*scorer.form.files, *(scorer.form.history_files if options.with_histories else ()), COLUMNS]
+    else:
+        files = [name for name in scorer.run._config["files"] if name not in (EXAMPLE, TEST_SPLIT, CONFIG)]
+    write_weightless_run(scorer.run, folder, files)
+    save_sketches(folder, scorer.task._learnt_keys())
+    if listed_joins(options.join):
+        scorer.task.preprocessor._save_tables(folder)
+    if not options.with_histories:
+        scorer.task.preprocessor._leave_users_out(folder)
 
 
 def _test_scores(scorer: Scorer) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from torch import nn, optim
 import jagline as jl
 from jagline.cluster._rendezvous import assign_devices
 from jagline.cluster._team import Workers
-from jagline.pipeline._continuing import announce_changes, chain_of, scores_before
+from jagline.pipeline._continuing import announce_changes, chain_of, refuse_bad_rows, scores_before
 from jagline.pipeline._options import Running, Training, flag
 from jagline.pipeline._packing import Prepared, prepare
 from jagline.pipeline._recipe import Data, Request, Setup
-from jagline.pipeline._refusals import refuse_bad_rows
 from jagline.remote._objects import locate
 from jagline.tables._embedding import embedding_modules, splitting_tables
 from jagline.tables._tables import has_triton

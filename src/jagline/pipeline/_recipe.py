@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from jagline.pipeline._options import Files, Running, Scoring, Training
 from jagline.util._durations import seconds_in
@@ -97,6 +97,11 @@ class Setup:
     new_rows: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
 
+def _part(name: str) -> Any:
+    """A property for one of a recipe's parts, which imports it if it was given as "module:name"."""
+    return property(lambda recipe: resolve_name(part) if isinstance(part := recipe._parts[name], str) else part)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A ready-made job: a preprocessor and a task. Make one with `from_parts`.
@@ -110,6 +115,13 @@ class Recipe:
     Scoring: ScoringClass
     continues: bool
     _parts: Mapping[str, Any]
+
+    preprocessor: ClassVar[type[Preprocessor]] = _part("preprocessor")
+    task: ClassVar[type[Task]] = _part("task")
+    hold_out: ClassVar[type[HoldOut]] = _part("hold_out")
+    report: ClassVar[Any] = _part("report")
+    generate: ClassVar[Any] = _part("generate")
+    export: ClassVar[Any] = _part("export")
 
     @classmethod
     def from_parts(
@@ -145,34 +157,6 @@ class Recipe:
         parts: dict[str, Any] = {"preprocessor": preprocessor, "task": task, "hold_out": hold_out, "report": report}
         parts |= {"generate": generate, "export": export}
         return cls(name, summary, Options, Scoring, continues, parts)
-
-    @property
-    def preprocessor(self) -> type[Preprocessor]:
-        return self._imported("preprocessor")
-
-    @property
-    def task(self) -> type[Task]:
-        return self._imported("task")
-
-    @property
-    def hold_out(self) -> type[HoldOut]:
-        return self._imported("hold_out")
-
-    @property
-    def report(self) -> Callable[[Sample], Iterable[Panel]] | None:
-        return self._imported("report")
-
-    @property
-    def generate(self) -> Callable[[Path, Any, int | None], Sequence[Path]] | None:
-        return self._imported("generate")
-
-    @property
-    def export(self) -> Callable[[Any], Any] | None:
-        return self._imported("export")
-
-    def _imported(self, name: str) -> Any:
-        part = self._parts[name]
-        return resolve_name(part) if isinstance(part, str) else part
 
 
 def recipe_names() -> list[str]:

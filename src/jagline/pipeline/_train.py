@@ -13,12 +13,7 @@ from typing import Any, NamedTuple
 import jagline as jl
 from jagline.cluster._rendezvous import run_on_ray
 from jagline.exporting._exporter import require_onnx
-from jagline.pipeline._continuing import (
-    LINEAGE,
-    lineage_after,
-    training_to_record,
-    with_inherited,
-)
+from jagline.pipeline._continuing import LINEAGE, lineage_after, training_to_record, with_inherited
 from jagline.pipeline._export import export_checkpoint
 from jagline.pipeline._fit_arguments import fit_arguments, settled_training
 from jagline.pipeline._options import Benching, Files, Running, Training, config_options
@@ -44,15 +39,7 @@ from jagline.util._machine import return_free_memory
 from jagline.util._messages import say
 from jagline.util._option_set import built, flag, refuse_unknown
 
-_CHANGES = (
-    "before",
-    "added",
-    "forgotten",
-    "carried",
-    "shifted",
-    "broken",
-    "repeated",
-)  # what `train` prints of a continued run
+_CHANGES = ("before", "added", "forgotten", "carried", "shifted", "broken", "repeated")  # printed of a continued run
 _MOST_FILES = 2000  # of a chain
 _BENCH_STEPS = 50
 
@@ -218,7 +205,7 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
         if request.continued is not None:
             settings[LINEAGE] = lineage_after(request.continued, out, len(setup.train), setup.changes)
     files = dict(setup.files) | ({} if setup.test is None else {TEST_SPLIT: setup.test.path})
-    callbacks = list(request.callbacks)
+    callbacks, trackers = list(request.callbacks), running.tracker or ()
     if running.export:
         exporter: Any = partial(export_checkpoint, **request.own_class)
         exporter.events = ["checkpoint"]
@@ -233,11 +220,7 @@ def _fit(request: Request, out: PathLike, resumed: jl.Run | None, setup: Prepare
         resume=running.resume,
         checkpoint_every=running.checkpoint_every,
         callbacks=callbacks,
-        logging=jl.Logging(
-            every=running.log_every,
-            valid_batch=running.log_valid_batch,
-            trackers=running.tracker or (),
-        ),
+        logging=jl.Logging(every=running.log_every, valid_batch=running.log_valid_batch, trackers=trackers),
         recovery=jl.Recovery(
             keep_checkpoints=running.keep_checkpoints,
             max_restarts=running.max_restarts,

@@ -112,9 +112,11 @@ class _Measurement:
         measured, steps, started_at = WorkerTimings(), self._job.length.exactly(), time.time()
 
         def count_padding(step: Step) -> None:
-            for ragged in (value for piece in step.slices for value in _columns(self._on_device(piece.batch))):
-                measured.entries += len(ragged.values)
-                measured.padded_entries += len(ragged) * int(ragged.lengths.max())
+            for batch in (self._on_device(piece.batch) for piece in step.slices):
+                for column in batch.values() if isinstance(batch, dict) else ():
+                    if isinstance(column, Ragged) and len(column):
+                        measured.entries += len(column.values)
+                        measured.padded_entries += len(column) * int(column.lengths.max())
 
         def count_rows(step: Step) -> None:
             measured.rows.append(sum(piece.rows for piece in step.slices if piece.batch is not None))
@@ -182,14 +184,6 @@ class _Measurement:
         if self._state.group.rank == 0:
             with output_file(path) as partial:
                 profiler.export_chrome_trace(str(partial))
-
-
-def _columns(batch: Any) -> list[Ragged]:
-    return [
-        value
-        for value in (batch.values() if isinstance(batch, dict) else ())
-        if isinstance(value, Ragged) and len(value)
-    ]
 
 
 # --- The call and its result.
@@ -370,9 +364,10 @@ def _limit(mode: Mode, shares: dict[str, float], imbalance: float, is_dataset: b
     if mode == "loader":
         return "This is the rate of loading alone: no job on this data and transform can be faster."
     model = shares["forward"] + shares["backward"] + shares.get("device", 0)
-    loading = (
-        "write the Dataset to a store with jl.write" if is_dataset else "lighten the transform, or load fewer columns"
-    )
+    loading = "lighten the transform, or load fewer columns"
+    if is_dataset:
+        loading = "write the Dataset to a store with jl.write"
+    updating = "use a larger batch, a fused optimiser, or jl.Embedding for tables"
     talking = "use a larger batch or fewer workers"
     if imbalance > 0.2:
         talking = "the workers' loads differ, so group rows by length"
@@ -380,10 +375,7 @@ def _limit(mode: Mode, shares: dict[str, float], imbalance: float, is_dataset: b
         "The model's own arithmetic": (model, "more devices, a lower precision or a smaller model would help"),
         "Waiting for data": (shares["data"], loading),
         "Waiting for other workers": (shares["communication"], talking),
-        "The optimiser's update": (
-            shares["update"],
-            "use a larger batch, a fused optimiser, or jl.Embedding for tables",
-        ),
+        "The optimiser's update": (shares["update"], updating),
     }
     cause, (share, remedy) = max(causes.items(), key=lambda item: item[1][0])
     return f"{cause} limits this job, at {share:.0%} of the time: {remedy}."

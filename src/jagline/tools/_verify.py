@@ -6,9 +6,11 @@ import math
 import os
 import pickle
 import signal
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ from jagline.tables._embedding import Embedding, local_tensors, split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Feed
 from jagline.training._fit import fit
-from jagline.training._job import make_job
+from jagline.training._job import Job, make_job
 from jagline.training._losses import autocast, without_logged
 from jagline.training._optimizer import restoring_optimizer
 from jagline.training._options import Batching, Logging, Validation
@@ -62,37 +64,47 @@ class PlainLoop:
         self.steps = 1 if self._tables else 3  # later steps would move the rows that a lazy Adam leaves
         self.is_possible = not split_tables(model) and options["precision"] != "float16"
         options["steps"] = self.steps
-        self._job = make_job(**options)
+        self._options = options
+
+    @cached_property
+    def _job(self) -> Job:
+        return make_job(**self._options)
 
     def first_difference(self, found: list[dict[str, Tensor]]) -> tuple[int, str] | None:
         """The first step and tensor where `fit`'s weights (`found`) differ from the loop's by more than rounding."""
         job = self._job
         with self._restoring_objects():
-            start = {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(job.model).items()}
+            start, tolerance = _copied_tensors(job.model), 30 * job.tolerance(self._device)
             compared = {name: torch.tensor(True) for name in start}
             for step, theirs in enumerate(found):
                 self._take_step(step, compared)
-                ours = {name: each.detach().cpu() for name, each in model_tensors(job.model).items()}
+                ours = _copied_tensors(job.model)
                 moved = sum(_square(ours[name], start[name], True) for name in compared)
                 for name, where in compared.items():
-                    if (
-                        _square(ours[name], theirs[name], where)
-                        > (30 * job.tolerance(self._device)) ** 2 * moved + 1e-14
-                    ):
+                    if _square(ours[name], theirs[name], where) > tolerance**2 * moved + 1e-14:
                         return step, name
         return None
 
-    def _take_step(self, step: int, compared: dict[str, Tensor]) -> None:
+    def is_noiseless(self) -> bool:
+        """Whether the first step gives the very same weights with the random numbers of another slice."""
+        found = []
+        for slice_number in range(2):
+            with self._restoring_objects():
+                self._take_step(0, {}, slice_number)
+                found.append(_copied_tensors(self._job.model))
+        return all(torch.equal(found[0][name], found[1][name]) for name in found[0])
+
+    def _take_step(self, step: int, compared: dict[str, Tensor], slice_number: int = 0) -> None:
         job, device = self._job, self._device
         epoch, number = job.train.position(step)
         feed = Feed(job.train, job.transform, job.seed, Group(device, Status()), total_steps=job.length.after)
-        if (batch := feed.batch_of(job.train.rows(epoch, number), step, 0)) is None:
+        if (batch := feed.batch_of(job.train.rows(epoch, number), step, slice_number)) is None:
             return
         batch = to_device(batch, device)
 
         def closure() -> Tensor:
             job.optimizer.zero_grad()
-            seed_globals(derive_seed(job.seed, Stream.MODEL, step, 0), device)
+            seed_globals(derive_seed(job.seed, Stream.MODEL, step, slice_number), device)
             with _progress.at(step, epoch, self.steps), autocast(job.precision, device):
                 loss = self._loss(job.forward(job.model, batch), batch)
             if loss.requires_grad:
@@ -113,13 +125,11 @@ class PlainLoop:
 
     def _finish_gradients(self, compared: dict[str, Tensor]) -> None:
         job = self._job
-        is_torchs = all(type(each).__module__.startswith("torch.") for each in members_of(job.optimizer))
-        takes_sparse = not is_torchs or any(
-            isinstance(each, torch.optim.SparseAdam) for each in members_of(job.optimizer)
-        )
+        kinds = [type(each) for each in members_of(job.optimizer)]
+        takes_sparse = any(kind is torch.optim.SparseAdam or not kind.__module__.startswith("torch.") for kind in kinds)
         gradients = {name: each.grad.to_dense() for name, each in job.parameters().items() if each.grad is not None}
         tables = {id(table.weight): table for table in self._tables}
-        size = sum(float(each.abs().square().sum()) for each in gradients.values()) ** 0.5
+        size = _norm(gradients.values())
         for name, gradient in gradients.items():
             weight = job.parameters()[name]
             # Adam turns a gradient that is only rounding, such as a bias's before a BatchNorm, into a whole step.
@@ -135,7 +145,7 @@ class PlainLoop:
             if not (weight.grad is not None and weight.grad.is_sparse and takes_sparse):
                 weight.grad = gradient
         if job.clip is not None:
-            total = sum(float(each.abs().square().sum()) for each in gradients.values()) ** 0.5
+            total = _norm(gradients.values())
             for weight in job.parameters().values():
                 if weight.grad is not None:
                     weight.grad = weight.grad * min(1, job.clip / (total + 1e-6))
@@ -165,6 +175,14 @@ class PlainLoop:
             job.move_to(home)
 
 
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return sum(float(each.abs().square().sum()) for each in tensors) ** 0.5
+
+
+def _copied_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(model).items()}
+
+
 def _square(first: Tensor, second: Tensor, where: Any) -> float:
     if not (first.is_floating_point() and first.shape == second.shape):
         return 0.0
@@ -191,6 +209,10 @@ _PLAIN = "a plain loop"
 _CAUSE_BAD_COPY = (
     "a copy of the job does not compute what your own objects do, so something in them is lost in pickling, such as "
     "what a __getstate__ leaves out"
+)
+_CAUSE_MIXED = (
+    "Nothing is random, so the model or the loss compares the rows of a batch with each other. Wrap such a loss in "
+    "jl.WholeBatch, or train on one slice"
 )
 # These say where and how a real job runs, which verify decides for itself.
 _IGNORED = ("out", "exact", "resume", "checkpoint_every", "logging", "recovery", "cluster", "attachments")
@@ -220,9 +242,8 @@ class Verdict:
             lines += [f"note: {self.slices}"] if self.slices else []
             plain = ", and with a plain loop up to rounding" if _PLAIN in self.checks else ""
             return "\n".join([*lines, f"verified: all runs agree with one worker, bit for bit{plain}"])
-        return "\n".join(
-            [*lines, f"first difference: step {self.step}, in {self.parameter}", f"likely cause: {self.cause}"]
-        )
+        lines += [f"first difference: step {self.step}, in {self.parameter}", f"likely cause: {self.cause}"]
+        return "\n".join(lines)
 
 
 def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: int = 2, **options: Any) -> Verdict:
@@ -240,54 +261,47 @@ def verify(model: nn.Module, loss: Callable[..., Any], train: Any, *, workers: i
     options["validation"] = replace(options.get("validation", Validation()), patience=None)
     options.setdefault("seed", torch_seed() or 0)
     reach = Reach((name, "step", value) for name, value in options.items())
+    results: dict[str, bool] = {}
     with temporary_folder() as folder:
-        trials = _TrialRuns(folder, dumps(options), reach)
-        expected = trials.run("one worker", 1)
-        checks = [
-            ("one worker again", _CAUSE_UNSEEDED, lambda name: trials.run(name, 1)),
-            (f"{workers} workers", _CAUSE_CARRIED, lambda name: trials.run(name, workers)),
-            ("killed and resumed", _CAUSE_UNSAVED, lambda name: trials.run_with_kill(name, workers, len(expected))),
-        ]
-        results = {}
-        for name, cause, run in checks:
-            found, drift = run(name), trials.drift
-            difference = _first_difference(expected, found)
-            if (
-                difference is None and drift is not None
-            ):  # worker 0, which alone is recorded, may be the one that is right
-                difference = max(found, default=1) - 1, "the workers' copies"
+        trials, plain = _TrialRuns(folder, dumps(options), reach), PlainLoop(_for_a_plain_loop(options))
+        for name, cause, difference in _checks(trials, workers, plain):
             results[name] = difference is None
             if difference is not None:
-                step, parameter = difference
-                return Verdict(ok=False, checks=results, step=step, parameter=parameter, cause=drift or cause)
-        plain = PlainLoop({name: value for name, value in options.items() if name not in _NOT_IN_A_PLAIN_LOOP})
-        if plain.is_possible:
-            say(f"verify: {_PLAIN}")
-            difference = plain.first_difference(trials.weights_in_one_slice(plain.steps))
-            results[_PLAIN] = difference is None
-            if difference is not None:
-                return Verdict(
-                    ok=False, checks=results, step=difference[0], parameter=difference[1], cause=_CAUSE_BAD_COPY
-                )
-        return Verdict(ok=True, checks=results, slices=_dependence_on_slices(trials, options["slices"], reach))
-
-
-def _dependence_on_slices(trials: "_TrialRuns", slices: int, reach: Reach) -> str | None:
-    """A note if the result depends on the slices, through BatchNorm or noise. `fit` refuses any other dependence."""
-    whole, cut = (trials.first_line(count) for count in (1, slices))
+                return Verdict(ok=False, checks=results, step=difference[0], parameter=difference[1], cause=cause)
+        whole, cut = (trials.first_steps(count, 1)[0].history[0] for count in (1, options["slices"]))
     if all(math.isclose(whole.get(key) or 0, cut.get(key) or 0, rel_tol=1e-3) for key in ("loss", "gradient_norm")):
-        return None
-    found = (
-        f"the first loss is {whole.get('loss') or 0:.6g} with 1 slice, and {cut.get('loss') or 0:.6g} with {slices}. "
-    )
-    for name in batch_norms(reach):
-        return (
-            found
-            + f"BatchNorm ({name.removeprefix('model.')}) takes its statistics from each slice, so keep their number"
-        )
-    return (
-        found + "Dropout, or other noise in the model or the data, is drawn for each slice. That is like another seed"
-    )
+        return Verdict(ok=True, checks=results)
+    found = f"the first loss is {whole.get('loss') or 0:.6g} with 1 slice, and {cut.get('loss') or 0:.6g} with "
+    found += f"{options['slices']}. "
+    if norm := next(iter(batch_norms(reach)), None):
+        found += f"BatchNorm ({norm.removeprefix('model.')}) takes its statistics from each slice, so keep their number"
+    elif options.get("precision", "float32") == "float32" and plain.is_possible and plain.is_noiseless():
+        checks = results | {"one slice": False}
+        return Verdict(ok=False, checks=checks, step=0, parameter="the loss", cause=found + _CAUSE_MIXED)
+    else:
+        found += "Dropout, or other noise in the model or the data, is drawn for each slice. That is like another seed"
+    return Verdict(ok=True, checks=results, slices=found)
+
+
+def _checks(trials: "_TrialRuns", workers: int, plain: PlainLoop) -> Iterator[tuple[str, str, tuple[int, str] | None]]:
+    """Each check's name, the likely cause if it fails, and its first difference."""
+    expected = trials.run("one worker", 1)
+    for name, cause, run in (
+        ("one worker again", _CAUSE_UNSEEDED, partial(trials.run, workers=1)),
+        (f"{workers} workers", _CAUSE_CARRIED, partial(trials.run, workers=workers)),
+        ("killed and resumed", _CAUSE_UNSAVED, partial(trials.run_with_kill, workers=workers, steps=len(expected))),
+    ):
+        difference = _first_difference(expected, found := run(name))
+        if difference is None and trials.drift:  # worker 0, which alone is recorded, may be the one that is right
+            difference = max(found, default=1) - 1, "the workers' copies"
+        yield name, trials.drift or cause, difference
+    if plain.is_possible:
+        say(f"verify: {_PLAIN}")
+        yield _PLAIN, _CAUSE_BAD_COPY, plain.first_difference(trials.first_steps(1, plain.steps)[1])
+
+
+def _for_a_plain_loop(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAIN_LOOP}
 
 
 @dataclass
@@ -301,51 +315,31 @@ class _TrialRuns:
         say(f"verify: {name}")
         record = self.folder / f"{name}.jsonl"
         options = pickle.loads(self.pickled_options)
-        given = options.pop("callbacks", ())
+        given, digests = options.get("callbacks", ()), _DigestCallback(record, kills=kill_at is not None)
+        options["callbacks"] = [*([given] if callable(given) else given), digests]
         try:
-            self._fit(
-                **options,
-                out=self.folder / name,
-                workers=workers,
-                exact=True,
-                checkpoint_every=lambda step: step == kill_at,
-                callbacks=[
-                    *([given] if callable(given) else given),
-                    _DigestCallback(record, kills=kill_at is not None),
-                ],
-                logging=Logging(progress=False),
-            )
+            self._fit(name, **options, workers=workers, exact=True, checkpoint_every=lambda step: step == kill_at)
         except JaglineError as error:
             if DRIFTED not in str(error):
                 raise
             self.drift = str(error)[str(error).index(DRIFTED) :].splitlines()[0]
         return dict(json.loads(line) for line in record.read_text().splitlines())
 
-    def weights_in_one_slice(self, steps: int) -> list[dict[str, torch.Tensor]]:
-        """The model's tensors after each step of a run with one slice."""
-        found = []
+    def first_steps(self, slices: int, steps: int) -> tuple[Run, list[dict[str, Tensor]]]:
+        """A short run of what a plain loop has too, and the model's tensors after each of its steps."""
+        options, found = _for_a_plain_loop(pickle.loads(self.pickled_options)), []
 
         def record(event: Event) -> None:
-            if event.kind == "step":
-                found.append(
-                    {name: each.detach().to("cpu", copy=True) for name, each in model_tensors(event.model).items()}
-                )
+            if event.kind == "step" and not split_tables(event.model):
+                found.append(_copied_tensors(event.model))
 
-        self._first_steps("plain", slices=1, steps=steps, callbacks=[record])
-        return found
-
-    def first_line(self, slices: int) -> dict[str, Any]:
-        return self._first_steps(f"{slices} slices", slices=slices, steps=1).history[0]
-
-    def _first_steps(self, name: str, **chosen: Any) -> Run:
-        options = pickle.loads(self.pickled_options)
-        options = {name: value for name, value in options.items() if name not in _NOT_IN_A_PLAIN_LOOP}
+        options |= {"slices": slices, "steps": steps, "callbacks": [record]}
         with quietly():
-            return self._fit(**options | chosen, out=self.folder / name, logging=Logging(progress=False))
+            return self._fit(tempfile.mkdtemp(dir=self.folder), **options), found
 
-    def _fit(self, **options: Any) -> Run:
+    def _fit(self, name: str, /, **options: Any) -> Run:
         with undoing_changes(self.reach):
-            return fit(**options)
+            return fit(**options, out=self.folder / name, logging=Logging(progress=False))
 
     def run_with_kill(self, name: str, workers: int, steps: int) -> Digests:
         with suppress(WorkerError):

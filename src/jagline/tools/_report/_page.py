@@ -24,7 +24,7 @@ from jagline.runs._run import Run, summarise_run
 from jagline.store._store import Store
 from jagline.tools._report._charts import ABSENT, Line, chart, drawable_number, duration, percentage, readable
 from jagline.tools._report._panels import Card, Findings, Plot, card_of, grid, read_findings
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors, refuse_foreign_file
 
 # --- What the page says about one run, read from its folder.
@@ -71,7 +71,7 @@ def facts_of(runs: Sequence[Run]) -> list[RunFacts]:
 
 def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
     """The distinct runs, each named by the shortest end of its path that tells it from the others."""
-    by_path = {tuple((run.url or os.path.normpath(run.path)).split("/")): run for run in runs}
+    by_path = {tuple(without_secrets(run.url or os.path.normpath(run.path)).split("/")): run for run in runs}
 
     def name(path: tuple[str, ...]) -> str:
         others = by_path.keys() - {path}
@@ -225,7 +225,7 @@ def _setting_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_setting_text, value))
     if isinstance(value, str):
-        return value[:8] if _DIGEST.fullmatch(value) else value
+        return value[:8] if _DIGEST.fullmatch(value) else without_secrets(value)
     if value is None or isinstance(value, bool):
         return {None: "none", True: "yes", False: "no"}[value]
     return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
@@ -380,9 +380,8 @@ def _settings(runs: Sequence[RunFacts]) -> tuple[dict[str, list[str]], dict[str,
     names = dict.fromkeys(name for run in runs for name in run.settings)
     values = {name: [run.settings.get(name, ABSENT) for run in runs] for name in names}
     differing = sorted((name for name in names if len(set(values[name])) > 1), key=lambda n: values[n].count(ABSENT))
-    return {name: values[name] for name in differing}, {
-        name: values[name][0] for name in names if name not in differing
-    }
+    equal = {name: values[name][0] for name in names if name not in differing}
+    return {name: values[name] for name in differing}, equal
 
 
 def _cards(runs: Sequence[RunFacts]) -> tuple[list[Card], dict[str, list[Card]]]:
