@@ -5,14 +5,17 @@ import dataclasses
 import importlib
 import inspect
 import re
+import sys
 import textwrap
 import typing
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import jagline
 from jagline.formats import ID_COLUMNS
 from jagline.pipeline._options import Benching, Files, Running, flag
 from jagline.pipeline._preprocessor import PackingSteps
@@ -30,6 +33,7 @@ MODULES = {
     "jagline.cli": "The [command](command.md), called from Python.",
 }
 _ONLY_RETURNED = ("Benchmark", "Chunk", "Features", "InputFile", "Model", "Predictions", "Recipe", "Source", "Verdict")
+_FLAGS_UNDER = {"FeatureOptions": "ctr", "Scoring": "scoring", "Training": "training"}
 _MADE_BY = "<!-- make docs writes this page from the code. -->\n"
 
 
@@ -77,29 +81,44 @@ def own_fields(kind: type, listed: type | None) -> list[dataclasses.Field]:
 def api_page() -> str:
     parts = ["# The API\n", _MADE_BY, "Every public name. `help(name)` gives each one's whole text.\n"]
     for module, introduction in MODULES.items():
-        # A method without a docstring overrides a listed method.
-        rows = [(f"`{name}{_call(value)}`", _summary(value)) for name, value in public_objects(module) if value.__doc__]
+        rows = []
+        for name, value in public_objects(module):
+            owner = name.partition(".")[0]
+            if module != "jagline" and getattr(jagline, owner, None) is getattr(sys.modules[module], owner):
+                rows += [(f"`{name}`", f"The same as `jl.{name}`.")] if name == owner else []
+            elif section := _FLAGS_UNDER.get(name):
+                rows.append((f"`{name}`", f"{_summary(value)} Its fields are [flags](options.md#{section})."))
+            elif value.__doc__:  # a method without a docstring overrides a listed method
+                rows.append((f"`{name}{_call(value)}`", _summary(value)))
         parts += [f"## {module}\n", f"{introduction}\n", _table(("Name", "Is"), rows)]
     return "\n".join(parts)
 
 
 def options_page() -> str:
+    """An option that was described before in the same words is only named, with a link to that place."""
     introduction = (
-        "`train`, `verify` and `bench` take the options under Files, Training and Running, and their recipe's\n"
-        "own. `pack` takes the first and the last.\n"
-        "`eval` and `predict` take those under Scoring, and the second table of the run's recipe.\n"
-        "[The command](command.md) describes paths and config files.\n"
+        "`train`, `verify` and `bench` take the options under Files, Training and Running, and their recipe's own.\n"
+        "`pack` takes the first and the last.\n"
+        "`eval`, `predict` and `compare` take those under Scoring, and their recipe's for scoring.\n"
+        "A value after a flag is its default. [The command](command.md) describes paths and config files.\n"
     )
     parts = ["# Options\n", _MADE_BY, introduction]
+    homes: dict[tuple[str, str], str] = {}
     for title, kinds in option_groups().items():
         parts.append(f"## {title}\n")
         for kind, listed in kinds:
-            hints, helps = typing.get_type_hints(kind), _field_docs(kind)
-            rows = [
-                (f"`{flag(field.name)}`", _default(field.default), helps[field.name] + _choices(hints[field.name]))
-                for field in own_fields(kind, listed)
-            ]
-            parts.append(_table(("In `eval` and `predict`" if listed else "Option", "Default", "Meaning"), rows))
+            hints, helps, rows, repeated = typing.get_type_hints(kind), _field_docs(kind), [], defaultdict(list)
+            for field in own_fields(kind, listed):
+                meaning = helps[field.name] + _choices(hints[field.name], helps[field.name], field.default)
+                row = f"`{flag(field.name)}{_default(field.default)}`", meaning
+                if row in homes:
+                    repeated[homes[row]].append(f"`{flag(field.name)}`")
+                else:
+                    homes[row] = title
+                    rows.append(row)
+            for home, flags in repeated.items():
+                rows.append((", ".join(flags), "As above." if home == title else f"See [{home}](#{home.lower()})."))
+            parts.append(_table(("For scoring" if listed else "Option", "Meaning"), rows))
     return "\n".join(parts)
 
 
@@ -144,13 +163,16 @@ def _field_docs(kind: type) -> dict[str, str]:
 
 
 def _default(value: Any) -> str:
-    return "" if value is None or value is False or value == () else f"`{value}`"
+    return "" if value is None or value is False or value == () else f" {value}"
 
 
-def _choices(hint: Any) -> str:
+def _choices(hint: Any, meaning: str, default: Any) -> str:
+    """The values that an option takes, unless its meaning names them all."""
     for option in (hint, *typing.get_args(hint)):
-        if typing.get_origin(option) is typing.Literal:
-            return " One of " + ", ".join(f"`{choice}`" for choice in typing.get_args(option)) + "."
+        values = typing.get_args(option) if typing.get_origin(option) is typing.Literal else ()
+        if set(values) - {default, *re.findall(r"\w+", meaning)}:
+            others = ", ".join(f"`{value}`" for value in values if value != default)
+            return f" Also takes {others}." if default in values else f" One of {others}."
     return ""
 
 
