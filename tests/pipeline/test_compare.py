@@ -136,6 +136,8 @@ def test_the_verdict_claims_no_more_than_few_rows_show(folder, command):
     found = compared(10, 30)
     assert (found.json["old"], found.json["new"]) == (1, 1) and found.json["low"] == pytest.approx(-0.3085, abs=1e-4)
     assert "do not show which is better: NEW may be worse by up to 0.31 of auc" in found.err
+    rows.head(40).assign(user_id="", site="a", price=1).to_csv("alike.csv", index=False)
+    assert not command("compare", "good", "elsewhere", "alike.csv", "--json").json["worse"]
     assert compared(2, 1, "--metric", "logloss").json["rows"] == 3
 
 

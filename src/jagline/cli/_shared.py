@@ -27,7 +27,7 @@ def with_options(command: Callable[..., Any], kind: type, *bound: Any, group: Gr
 
     @wraps(command)
     def with_flags(*arguments: Any, **flags: Any) -> Any:
-        return command(*bound, *arguments, **flags)
+        return command(*bound, *arguments, **{"options": kind()} | flags)
 
     hint, signature = Annotated[kind, Parameter(name="*", group=group)], inspect.signature(partial(command, *bound))
     parameters = dict(signature.parameters)

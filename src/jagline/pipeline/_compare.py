@@ -20,6 +20,7 @@ from jagline.util._messages import quietly, say
 
 _ROUNDING = 1e-5  # relative. A run and its export may differ by this much, and do so on every row alike.
 _NO_WIDTH = 1e-12
+_CONSTANT = "are the same for every row"
 _FEWEST_UNITS = 6  # fewer all favour one of two equal models more than 5% of the time
 
 
@@ -56,6 +57,8 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
         elif (best := _top_of_scale(after)) and low <= -before and high >= best - before:  # it rules nothing out
             low = high = math.nan
         fault = _fault(new, new_rows) or (math.isfinite(before) and not math.isfinite(after) and "are not finite")
+        if fault == _CONSTANT and _fault(old, old_rows) == _CONSTANT:  # the rows may be all alike
+            fault = None
 
     if fault:
         say(f"NEW is worse: its scores {fault}")
@@ -178,7 +181,7 @@ def _fault(scorer: Scorer, encoded: Encoded) -> str | None:
         for array, row in zip(arrays, first, strict=False):
             if array.shape[1:] != row.shape or not np.allclose(array, row, rtol=1e-6, atol=1e-7):
                 return None
-    return "are the same for every row" if count > 1 else None
+    return _CONSTANT if count >= _FEWEST_UNITS else None
 
 
 def _numbers(outputs: Any) -> Iterator[np.ndarray]:

@@ -81,7 +81,7 @@ class Training:
     optimizer: str | None = None
     """Any optimiser of torch.optim, such as sgd, adagrad, adam, adamw or adamax; for large tables, rowwise-adagrad."""
     lr: float | None = None
-    """The learning rate; with a schedule, its peak."""
+    """The learning rate; with a schedule, its peak. With another --optimizer, by default its usual rate."""
     weight_decay: float | None = None
     """The optimiser's weight decay."""
     momentum: float | None = None

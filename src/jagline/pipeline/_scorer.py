@@ -159,9 +159,8 @@ class Scorer:
         """This worker's predictions."""
         is_empty = not isinstance(encoded.store, RawRows) and not len(encoded.store)
         for batch in [self.task.schema.empty_table()] if is_empty else self.task.predictions(self, encoded):
-            yield (
-                batch if isinstance(batch, pa.Table) else pa.table(dict(batch) if isinstance(batch, Mapping) else batch)
-            )
+            columns = dict(batch) if isinstance(batch, Mapping) else batch
+            yield columns if isinstance(columns, pa.Table) else pa.table(columns)
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """`rows` and the recipe's metrics, for labelled rows or else for the run's own test split."""
@@ -243,10 +242,7 @@ class Scorer:
         batches, on_disk = self._batches(encoded), not isinstance(encoded.store, MemoryStore)
         if on_disk and self._scoring.workers > 1 and encoded._parts is None:
             return zip(batches, self._on_workers(encoded, self.model if model is None else model), strict=True)
-        if self._onnx and encoded.arrays and model is None:
-            prepare, run = encoded.arrays, self._onnx.on_arrays
-        else:
-            prepare, run = _batch_maker(encoded), partial(_call, self.model if model is None else model, self.device)
+        prepare, run = self._steps(encoded, self._onnx, model)
         prepared: Iterator[Any] = ((rows, prepare(rows)) for rows in batches)
         if on_disk:
             # If a batch is only a copy of local rows, a thread would take more from the model's cores than it saves.
@@ -259,12 +255,16 @@ class Scorer:
 
     def _stream_with(self, encoded: Encoded, name: str, context: pa.RecordBatch) -> Iterator[Any]:
         """For `rank`: the outputs for each batch, which also has the one row `context` under this name."""
-        if self._ranking_model and encoded.arrays:
-            prepare, run = encoded.arrays, self._ranking_model.on_arrays
-        else:
-            prepare, run = _batch_maker(encoded), partial(_call, self.model, self.device)
+        prepare, run = self._steps(encoded, self._ranking_model)
         shared = {name: prepare(context)}
         return (run(prepare(rows) | shared) for rows in self._batches(encoded))
+
+    def _steps(self, encoded: Encoded, onnx: OnnxModel | None, model: nn.Module | None = None) -> tuple[Any, Any]:
+        """The function that makes a batch of stored rows, and the one that runs the model on it."""
+        if onnx and encoded.arrays and model is None:
+            return encoded.arrays, onnx.on_arrays
+        prepare = _as_tensors if _is_plain(encoded) else encoded.batch
+        return prepare, partial(_call, self.model if model is None else model, self.device)
 
     def outputs(self, encoded: Encoded) -> Any:
         """What the model gives for all the rows, joined."""
@@ -331,10 +331,7 @@ class Scorer:
 
     def _store_of(self, given: list[str] | MemoryRows, preprocessor: Any, labelled: bool, streamed: bool) -> Any:
         """None for no rows in memory."""
-        how: dict[str, Any] = {
-            "purpose": "evaluate" if labelled else "predict",
-            "training_columns": self._training_columns,
-        }
+        how: Any = {"purpose": "evaluate" if labelled else "predict", "training_columns": self._training_columns}
         if isinstance(given, list):
             with self._reading():
                 source = self._packer.source(given, self._scoring, **how)
@@ -436,10 +433,6 @@ def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
 def _is_plain(encoded: Encoded) -> bool:
     """Whether the model takes the stored numbers as they are."""
     return encoded.arrays is as_arrays and encoded.transform is None
-
-
-def _batch_maker(encoded: Encoded) -> Callable[[pa.RecordBatch], Any]:
-    return _as_tensors if _is_plain(encoded) else encoded.batch
 
 
 def _as_tensors(rows: pa.RecordBatch) -> dict[str, Any]:
