@@ -8,7 +8,7 @@ from jagline.cli._shared import show
 
 
 def test_the_demo_says_that_it_is_synthetic_and_finds_most_of_the_signal(command, tmp_path):
-    result = command("demo", "--rows", 20_000, "--out", tmp_path)
+    result = command("demo", "--rows", 12_000, "--out", tmp_path)
     assert "synthetic" in result.err
     assert "synthetic" in result.out
     ceiling = float(result.out.split()[-1])

@@ -122,7 +122,8 @@ def test_whole_files_are_held_out_as_the_refusal_advises(tmp_path):
     with pytest.raises(jl.JaglineError, match="Pass --valid, or --epochs; .* whole_files = True"):
         prepared(ByFiles, tmp_path)
     assert_divided_before_fitting(prepared(ByFiles, tmp_path, hold_out=Files))
-    assert len(prepared(ByFiles, tmp_path, valid=[str(tmp_path / "w1.txt")]).train) == len(WORDS)
+    (valid := tmp_path.with_name("valid.txt")).write_text("w1")
+    assert len(prepared(ByFiles, tmp_path, valid=[str(valid)]).train) == len(WORDS)
 
 
 def test_a_fit_that_reads_around_the_division_is_refused(table):

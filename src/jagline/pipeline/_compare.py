@@ -128,6 +128,8 @@ def _same_rows(old: Scorer, new: Scorer, paths: Sequence[str], scratch: Path) ->
                 _packed(old, paths, scratch / "old-", both)[0],
                 _packed(new, paths, scratch / "new-", both)[0],
             )
+    old.task._compare_with(new.task)
+    new.task._compare_with(old.task)
     old_rows, new_rows = old.task.encoded(first), new.task.encoded(second)
     sizes = len(old_rows.store), len(new_rows.store)
     if sizes[0] != sizes[1] or old.task._fingerprint(old_rows.store) != new.task._fingerprint(new_rows.store):

@@ -129,6 +129,9 @@ class Task(ABC, Generic[PreprocessorT, OptionsT]):
             digest.update(np.nan_to_num(column.to_numpy(), nan=-1).tobytes())
         return digest.hexdigest()
 
+    def _compare_with(self, other: Task) -> None:
+        """Called in `compare` before rows are encoded, for a task that chooses which of them it scores."""
+
     def scores_before(self, scorer: Any, paths: Sequence[str]) -> dict[str, Any]:
         """For `--continue-from`: this run's scores on the new run's training files, before that run trains."""
         return scorer.evaluate(paths)

@@ -36,7 +36,7 @@ from jagline.training._spinning import sharing_cores
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike, guarding_inputs
 from jagline.util._machine import return_free_memory
-from jagline.util._messages import say
+from jagline.util._messages import say, say_progress
 from jagline.util._option_set import built, flag, refuse_unknown
 
 _CHANGES = ("before", "added", "forgotten", "carried", "shifted", "broken", "repeated")  # printed of a continued run
@@ -155,12 +155,14 @@ def _conclude(request: Request, run: jl.Run, setup: Prepared, arguments: dict[st
     with collecting_warnings() as warnings:
         if chain and run.history and (epochs := run.history[-1]["epoch"]) < 1:
             say(f"warning: the run ended after {epochs:.0%} of its rows, so the chain has not learnt the others")
+        say_progress("looking at the model, for the report")
         found = look_at_model(run, setup, model, request)
         if setup.test is not None:
             del model
             gc.collect()  # cycles of references may still hold the model and the optimiser
             scoring = request.recipe.Scoring(device=request.running.own_device, **request.own_class)
             return_free_memory()
+            say_progress(f"scoring the {len(setup.test):,} test rows")
             result["test"] = found.test = Scorer(run, scoring).evaluate()
     if warnings:
         result["warnings"] = found.warnings = warnings
