@@ -58,7 +58,7 @@ def compare(old: Scorer, new: Scorer, paths: Sequence[str], metric: str | None =
             low = high = math.nan
         fault = _fault(new, new_rows) or (math.isfinite(before) and not math.isfinite(after) and "are not finite")
         if fault == _CONSTANT and _fault(old, old_rows) == _CONSTANT:  # the rows may be all alike
-            fault = None
+            fault = False
 
     if fault:
         say(f"NEW is worse: its scores {fault}")
