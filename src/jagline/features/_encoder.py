@@ -33,7 +33,8 @@ _TILE_ROWS = 64  # put together from all the fields, while they are in the cache
 _COMMON_SPELLING = Spelling(nulls=())
 _JOINED = (
     "The cells of schema.joins[n].names are looked up in join-n.arrow, an Arrow stream. Its second column has "
-    "hash_text(id, 0) of each key, and the cells begin at its fourth. A row without a match has empty cells."
+    "hash_text(id, 0) of each key, and the cells begin at its fourth. A row without a match has empty cells. "
+    "In its version 2, these are a column for each field, with the keys of ids and the lower edges of numbers' buckets."
 )
 
 

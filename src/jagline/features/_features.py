@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -111,23 +112,39 @@ class Features:
         features._scratch = self._scratch
         return features
 
-    def grow(self, data: Any, *, forget_after: int | None = None, encoding: str | None = None) -> Features:
+    def grow(
+        self,
+        data: Any,
+        *,
+        forget_after: int | None = None,
+        encoding: str | None = None,
+        accept: Literal["shifted"] | None = None,
+    ) -> Features:
         """The features for a run that continues on these training rows: old ids keep their rows, and new ones get some.
 
         Give the result's `new_rows` to `jl.Continue`.
 
         Args:
             forget_after: Free the rows of ids that this many calls in a row have not seen, this one included.
+            accept: With "shifted", rows whose ids or labels look broken are taken, and are no error.
         """
         require_count("forget_after", forget_after)
+        if accept not in (None, "shifted"):
+            raise JaglineError(f"accept is 'shifted' or None, not {accept!r}")
         kept = {name: self._settings.get(name) for name in ("skip_bad_rows", "negative_rate")}
         options = FeatureOptions(**kept, min_count=self._settings.get("options", {}).get("min_count", 2))  # type: ignore[arg-type]
         source = _source(data, options=options)
         settings = {"grown": self._identity, "forget_after": forget_after}
         with reading_as(encoding=encoding, columns=self._settings.get("columns", ())):
-            return _cached_features(
+            grown = _cached_features(
                 lambda out: self._grow_and_pack(source, out, {}, forget_after or 0)[0], source, settings, []
             )
+        if (broken := grown.changes.get("broken")) and not accept:
+            raise JaglineError(
+                f"the new rows look broken: {'; '.join(broken)}. Mend what writes them or, if the change is real, "
+                "pass accept='shifted'"
+            )
+        return grown
 
     @property
     def new_rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -217,7 +234,7 @@ class Features:
     @property
     def target(self) -> Target:
         """What is predicted. A model gives `width` outputs for each row, and `decode(outputs)` names their scores."""
-        return self._schema.target
+        return replace(self._schema.target, shift=math.log(self._settings.get("negative_rate") or 1))
 
     @cached_property
     def layout(self) -> Layout:
@@ -327,6 +344,8 @@ class Features:
     def _grow_and_pack(
         self, source: Source, out: Path, metadata: Mapping[str, Any], forget_after: int, carried: Path | None = None
     ) -> tuple[Features, Store]:
+        for join in self._schema.joins:
+            join.require_cells("count their ids", "call features.with_tables first")
         earlier, scratch, changes = self._encoder, _Scratch(), {"added": 0, "forgotten": 0}
         settings = self._settings | {
             "valid_from": None,
@@ -337,7 +356,7 @@ class Features:
         }
 
         def settle(tallies: Tallies) -> Encoder:
-            kept = replace(earlier, schema=replace(earlier.schema, target=self.target.grown(tallies.labels)))
+            kept = replace(earlier, schema=replace(earlier.schema, target=earlier.schema.target.grown(tallies.labels)))
             if (counter := tallies.ids) is None:
                 if forget_after:
                     say("not used: --forget-after, since hashed ids share a fixed number of rows")

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from jagline.features._samples import SAMPLE_ROWS, ColumnSample, share
 from jagline.features._side_table import SideTable, key_field_of, read_whole
-from jagline.features._spelling import flat
+from jagline.features._spelling import Spelling, flat, shaped_like
 from jagline.features._splits import content_of
 from jagline.features.kinds import Bucketed, Category, Field, NotPlain, Number, Slot
 from jagline.features.kinds._field import in_pieces
@@ -69,12 +69,41 @@ class Join:
 
         Fields are asked for in their order, since a column's first one parses it.
         """
+        table, reading = self.table, _reading(each)
+        if (each.name, each.kind) in self._parsed:
+            return self._parsed[each.name, each.kind]
         if each.name not in self._parsed:
-            chunk = self.table.chunk(np.append(np.arange(len(self.table)), -1), [each.name])
+            if table.is_encoded:
+                chunk = replace(table.chunk(np.array([-1]), []), columns={each.name: pa.array([""])})
+            else:
+                chunk = table.chunk(np.append(np.arange(len(table)), -1), [each.name])
             self._parsed[each.name] = each.parse(chunk, each.name)
-        if (each.name, each.kind) not in self._parsed:
-            self._parsed[each.name, each.kind] = each.values(self._parsed[each.name])
-        return self._parsed[each.name, each.kind]
+        values, text = each.values(self._parsed[each.name])
+        if table.is_encoded:  # so far there is only the empty row
+            whole = pa.concat_arrays([table.columns[reading], _as_arrow(values)])
+            values = whole.to_numpy() if isinstance(values, np.ndarray) else whole
+            text = None if text is None else shaped_like(whole, pa.repeat("", len(flat(whole))))
+        return self._parsed.setdefault((each.name, each.kind), (values, text))
+
+    def for_export(self, fields: Sequence[Field], slots: Sequence[Slot], group: str | None) -> SideTable:
+        """The table with no more than the model reads: a column of coarsened values for each field, and no text."""
+        columns = {}
+        for each, slot in zip(fields, slots, strict=True):
+            if each.name in self.names:
+                values = _as_arrow(self.values(each)[0])[:-1]
+                coarse = pa.array(each.coarsened(flat(values).to_numpy(), slot))
+                is_vector = pa.types.is_fixed_size_list(values.type)
+                columns[_reading(each)] = values if is_vector else shaped_like(values, coarse)
+        if group in self.names:  # `eval` needs only to know which rows share a group
+            ids = Spelling().normalize(self.table.chunk(None).text(group))
+            columns[group] = pc.if_else(pc.equal(ids, ""), "", ids.dictionary_encode().indices.cast(pa.string()))
+        return replace(
+            self.table.without_keys(), columns=columns, lines=np.zeros_like(self.table.lines), is_encoded=True
+        )
+
+    def require_cells(self, purpose: str, remedy: str) -> None:
+        if self.table.is_encoded:
+            raise JaglineError(f"an export does not keep the cells of {self.table.name}; to {purpose}, {remedy}")
 
     def looked_up(self, each: Field, rows: np.ndarray, own: Any) -> list[Any]:
         """The `values` of these rows. `own` are those of the rows' own column, whose filled cells come first."""
@@ -301,6 +330,11 @@ def _key_field(in_table: Category, in_rows: ColumnSample) -> Category:
 def taken(values: Any, rows: np.ndarray) -> Any:
     """Rows of what `Join.values` gives."""
     return values[rows] if isinstance(values, np.ndarray) else values.take(rows % len(values))
+
+
+def _reading(each: Field) -> str:
+    """A field's column in a table that `is_encoded`."""
+    return f"{each.name} ({each.kind})"
 
 
 def _as_arrow(values: Any) -> pa.Array:

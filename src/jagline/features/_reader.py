@@ -161,7 +161,9 @@ class RowReader:
     def _block_bytes(self) -> int:
         """A short row may look up long cells, such as vectors, so fewer rows are read at once."""
         own = _BYTES_IN_A_CELL * len(self._names)
-        added = sum(join.table.columns[name].nbytes / len(join.table) for name, join in self.schema.joined.items())
+        added = sum(
+            cells.nbytes / len(join.table) for join in self.schema.joins for cells in join.table.columns.values()
+        )
         return max(BLOCK_BYTES >> 8, int(BLOCK_BYTES * own / (own + added)))
 
     def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
@@ -213,6 +215,9 @@ class RowReader:
             columns["time"] = schema.time.read(chunk)
         columns |= self._groups(chunk, source)
         if source.labelled and (by := getattr(source.options, "by", None)):
+            for name, join in schema.joined.items():
+                if column_key(name) == column_key(by) and not chunk.find(by):
+                    join.require_cells(f"score by {name}", "give that table to --join")
             holder = self._with_joined(chunk, by)
             columns["by"] = Spelling().normalize(holder.text(_needed(holder, by, "Correct --by")))
         return columns

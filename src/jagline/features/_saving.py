@@ -56,7 +56,8 @@ def save(folder: Path, encoder: Encoder, settings: dict[str, Any], ids: Path | N
         for stale in folder.glob(TABLE.format("*")):
             stale.unlink()
         for number, join in enumerate(encoder.schema.joins):
-            join.table.renamed({name: name for name in join.names}).save(folder / TABLE.format(number))
+            read = join.table.columns if join.table.is_encoded else join.names
+            join.table.renamed({name: name for name in read}).save(folder / TABLE.format(number))
     version = _BINARY_VERSION if encoder.schema.target.is_binary else _UNJOINED_VERSION
     version = VERSION if encoder.schema.joins else version
     header = {"format": f"jagline-{_KIND}", "version": version, "fingerprint": fingerprint_of(encoder, {})}

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,12 +27,12 @@ from jagline.formats._tables import read_table
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, replacing, require_version
 
-_VERSION = 1
+_VERSION = 2  # of a table that `is_encoded`; others have 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SideTable:
-    """Made by `read` or `load`. Its keys match as ids do, so that `7`, `7.0` and `"7"` are one.
+    """Made by `of` or `load`. Its keys match as ids do, so that `7`, `7.0` and `"7"` are one.
 
     Args:
         key_field: Reads a column of keys, in the table and in the rows that look them up.
@@ -41,6 +41,7 @@ class SideTable:
         columns: The other columns, as they were read.
         lines: Where each row stood in its file.
         digest: Of what a model reads from it, once that is known.
+        is_encoded: In an export: it has no cells, but what `Join.for_export` makes of them.
     """
 
     name: str
@@ -53,13 +54,7 @@ class SideTable:
     decimal_marks: Mapping[str, Mark] = field(default_factory=dict)
     unit: Literal["line", "row"] = "line"
     digest: str = ""
-
-    @classmethod
-    def read(cls, data: Any, key: str | Callable[[Chunk], str]) -> Self:
-        """`data` is paths, a frame, an Arrow table or dicts. `key` is the key's column, or a function that finds it."""
-        whole = read_whole(data, [key] if isinstance(key, str) else ())
-        name = whole.require(key) if isinstance(key, str) else key(whole)
-        return cls.of(whole, key_field_of(whole, name), name)
+    is_encoded: bool = False
 
     @classmethod
     def of(cls, whole: Chunk, key_field: Category, name: str) -> Self:
@@ -134,14 +129,30 @@ class SideTable:
         """The file is passed on with a model, so it does not tell the folder that the table came from."""
         described = {name: getattr(self, name) for name in ("own_key", "decimal_marks", "unit", "digest")}
         described |= {"name": Path(self.name).name, "key_field": asdict(self.key_field), "columns": list(self.columns)}
-        write_arrays(file, [self.keys, self.hashes, self.lines, *self.columns.values()], described)
+        arrays = [self.keys, self.hashes, self.lines, *self.columns.values()]
+        metadata = {"version": str(_VERSION if self.is_encoded else 1), "described": json.dumps(described)}
+        batch = pa.record_batch(arrays, list(map(str, range(len(arrays)))), metadata=metadata)
+        options = pa.ipc.IpcWriteOptions(compression="zstd")
+        with (
+            explaining_os_errors(f"write {file}"),
+            replacing(file) as partial,
+            pa.ipc.new_stream(str(partial), batch.schema, options=options) as writer,
+        ):
+            writer.write_batch(batch)
 
     @classmethod
     def load(cls, file: Path) -> Self:
-        (keys, hashes, lines, *columns), described = read_arrays(file)
+        try:
+            with pa.ipc.open_stream(str(file)) as batches:
+                metadata = batches.schema.metadata
+                require_version(file, "side table", version := int(metadata[b"version"]), _VERSION)
+                (batch := batches.read_next_batch()).validate(full=True)
+            (keys, hashes, lines, *columns), described = batch.columns, json.loads(metadata[b"described"])
+        except (OSError, KeyError, TypeError, ValueError, StopIteration, pa.ArrowException) as error:
+            raise JaglineError(f"{file} is missing or damaged; restore it, or train again") from error
         described["key_field"] = from_json(Category, described["key_field"])
         described["columns"] = dict(zip(described["columns"], columns, strict=True))
-        return cls(**described, keys=keys, hashes=hashes.to_numpy(), lines=lines.to_numpy())
+        return cls(**described, keys=keys, hashes=hashes.to_numpy(), lines=lines.to_numpy(), is_encoded=version > 1)
 
     @cached_property
     def _index(self) -> KeyIndex:
@@ -207,27 +218,3 @@ def key_field_of(whole: Chunk, name: str) -> Category:
     nulls = NULLS + tuple(word for word in NULLS_OR_IDS if counts[word] != 1)
     found = Category.named(sample)
     return replace(found, spelling=replace(found.spelling, nulls=nulls), examples=())
-
-
-def write_arrays(file: Path, arrays: list[Any], described: Any) -> None:
-    """An Arrow file of equally long arrays, with a JSON value."""
-    metadata = {"version": str(_VERSION), "described": json.dumps(described)}
-    batch = pa.record_batch(arrays, list(map(str, range(len(arrays)))), metadata=metadata)
-    options = pa.ipc.IpcWriteOptions(compression="zstd")
-    with (
-        explaining_os_errors(f"write {file}"),
-        replacing(file) as partial,
-        pa.ipc.new_stream(str(partial), batch.schema, options=options) as writer,
-    ):
-        writer.write_batch(batch)
-
-
-def read_arrays(file: Path) -> tuple[list[pa.Array], Any]:
-    try:
-        with pa.ipc.open_stream(str(file)) as batches:
-            metadata = batches.schema.metadata
-            require_version(file, "side table", int(metadata[b"version"]), _VERSION)
-            (batch := batches.read_next_batch()).validate(full=True)
-        return batch.columns, json.loads(metadata[b"described"])
-    except (OSError, KeyError, TypeError, ValueError, StopIteration, pa.ArrowException) as error:
-        raise JaglineError(f"{file} is missing or damaged; restore it, or train again") from error

@@ -20,7 +20,6 @@ from jagline.features._joins import cache_inputs
 from jagline.features._learnt import ROW_KEYS, repeats
 from jagline.features._packing import EncodedRows
 from jagline.features._saving import IDS, TABLE, VERSION
-from jagline.features._side_table import SideTable
 from jagline.features._splits import Part, Picker
 from jagline.features._streaming import StreamEncoder
 from jagline.features._targets._target import tasks_of
@@ -146,8 +145,9 @@ class FeaturePreprocessor(Preprocessor):
     def _leave_users_out(self, folder: Path) -> None:
         """Any column may hold users' ids, and scoring needs only their hashes."""
         (folder / FOLDER / IDS).unlink(missing_ok=True)
-        for file in (folder / FOLDER).glob(TABLE.format("*")):
-            SideTable.load(file).without_keys().save(file)
+        schema, slots = self.features._schema, self.features._encoder.field_slots
+        for number, join in enumerate(schema.joins):
+            join.for_export(schema.fields, slots, schema.group).save(folder / FOLDER / TABLE.format(number))
 
     def _save_tables(self, folder: Path) -> None:
         self.features.save(folder / FOLDER)

@@ -19,8 +19,8 @@ def keys_of(first: Any, second: Any, term: Any) -> Any:
 class Counts(NamedTuple):
     """Keys in ascending order, and their sums. The first key is `NO_KEY`, which holds the sums of all rows.
 
-    `sums` is int64 [sums, keys]: the rows' weight, then each signal's weighted sum and, if labels can be missing, for
-    each signal the weight of the rows that have it.
+    `sums` is int64 [sums, keys]: the number of rows, then each signal's weighted sum and, if rows have weights or
+    may lack a label, for each signal the weight of the rows that have it.
     """
 
     keys: np.ndarray
@@ -60,13 +60,14 @@ class Counts(NamedTuple):
             np.add.at(sums, places.ravel(), own.repeat(places.shape[1]))
         self.sums[:, 0] = of_all_rows
 
-    def inputs(self, places: np.ndarray, are_shares: np.ndarray) -> np.ndarray:
-        """What the model gets for the keys at these places, on a further axis. Place 0 gives zeros."""
+    def inputs(self, places: np.ndarray, are_shares: np.ndarray, least_rows: int) -> np.ndarray:
+        """What the model gets for the keys at these places, on a further axis. Place 0 and rare keys give zeros."""
 
         def signals(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             totals, weights = np.split(sums[1:], [len(are_shares)])
             return totals, weights if len(weights) else np.broadcast_to(sums[0], totals.shape)
 
         priors = priors_from(*signals(self.sums[:, 0] / ONE), are_shares)
-        sums = self.sums.take(places, axis=1) * ((places > 0) / ONE)
+        sums = self.sums.take(places, axis=1)
+        sums = sums * (((places > 0) & (sums[0] >= least_rows * ONE)) / ONE)
         return np.stack(inputs_from(sums[0], *signals(sums), priors, are_shares), axis=-1, dtype=np.float32)

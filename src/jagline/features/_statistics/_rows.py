@@ -25,6 +25,8 @@ _LARGEST_IN_MEMORY = 1 << 26  # bytes
 _NUMBERS_AT_ONCE = 1 << 16
 _TIMES_SAMPLED = 1 << 20
 _SEED = 0x666F6C64
+_ROWS_COMPARED, _STRETCHES = 1 << 17, 32
+_FEWEST_IDS, _DEVIATIONS, _LEAST_GAP = 30, 5, 0.25  # the gap is in the labels' standard deviations
 
 
 def countable_fields(features: Features) -> list[int]:
@@ -34,22 +36,55 @@ def countable_fields(features: Features) -> list[int]:
     ]
 
 
+def fields_with_hindsight(features: Features, store: Store | MemoryStore) -> list[int]:
+    """The fields whose labels tell whether the id comes again, going by the order of rows that have no times.
+
+    An id's last row then differs from the one before it. Counts that include an id's later rows would give that away.
+    """
+    fields, first, start, batches = countable_fields(features), len(store) - _ROWS_COMPARED, 0, []
+    for batch in store.batches() if fields and features._schema.time is None else ():
+        if (start := start + len(batch)) > first:
+            batches.append(batch[max(0, first - start + len(batch)) :])
+    if not batches:
+        return []
+    rows = pa.concat_batches(batches)
+    signals = features.target.signals(label_matrix(rows))[:, 0].astype(float)
+    signals = np.nan_to_num(signals, nan=np.nansum(signals) / max(1, np.isfinite(signals).sum()))
+    # Each is taken relative to its neighbours, so that labels which drift, or a file sorted by label, show nothing.
+    signals = np.concatenate([part - part.mean() for part in np.array_split(signals, min(_STRETCHES, len(rows)))])
+    found, table_rows = [], features._encoder.rows_by_field(rows)
+    for field in fields:
+        order = np.argsort(table_rows[field], kind="stable")
+        ids = table_rows[field][order]
+        is_last = np.diff(ids, append=-1) != 0
+        ends = np.flatnonzero(is_last & (np.diff(ids, prepend=-1) == 0) & (ids >= features._encoder.first_id_row))
+        if len(gaps := signals[order[ends]] - signals[order[ends - 1]]) >= _FEWEST_IDS:
+            by_chance = _DEVIATIONS * math.sqrt(np.square(gaps).mean() / len(gaps))
+            if abs(gaps.mean()) > max(by_chance, _LEAST_GAP * signals.std()):
+                found.append(field)
+    return found
+
+
 class Rows(ExitStack):
     """A context manager, which removes its files at the end.
 
     Args:
         fields: The numbers of the fields to keep, in ascending order.
         unit: The weight that counts as one row.
+        least_rows: Of a key that a model is told of. With 0, as in version 1, a row counts by its weight.
 
     Attributes:
         times: NaN where a row has none.
     """
 
-    def __init__(self, features: Features, store: Store | MemoryStore, fields: Sequence[int], unit: float) -> None:
+    def __init__(
+        self, features: Features, store: Store | MemoryStore, fields: Sequence[int], unit: float, least_rows: int
+    ) -> None:
         super().__init__()
         self._features, self._store, self._fields, self._unit = features, store, np.array(fields), unit
-        signals = len(features.target.signals_are_shares)
-        self.sums_per_key = 1 + signals * (2 if len(features.labels) > 1 else 1)
+        self.least_rows, signals = least_rows, len(features.target.signals_are_shares)
+        has_weights = len(features.labels) > 1 or (least_rows and features._schema.weight)
+        self.sums_per_key = 1 + signals * (2 if has_weights else 1)
         self._cells = self.array(np.int32, len(fields))
         self._amounts, self.times = self.array(np.int64, self.sums_per_key), self.array(np.float64)
         for rows, batch in self._batches():
@@ -142,7 +177,10 @@ class Rows(ExitStack):
         signals = self._features.target.signals(label_matrix(batch)).astype(np.float64)
         amounts = np.hstack([np.ones((len(batch), 1)), np.nan_to_num(signals), ~np.isnan(signals)])
         weights = batch["weight"].to_numpy()[:, None] if "weight" in batch.schema.names else 1
-        return np.rint(amounts[:, : self.sums_per_key] * weights * (ONE / self._unit))
+        amounts = np.rint(amounts[:, : self.sums_per_key] * weights * (ONE / self._unit))
+        if self.least_rows:  # one heavy row is still one row
+            amounts[:, 0] = ONE * (amounts[:, 0] > 0)
+        return amounts
 
     def _keys(self, terms: np.ndarray, rows: slice) -> np.ndarray:
         """[rows, terms]. An unknown id stands for many, so it has no key."""

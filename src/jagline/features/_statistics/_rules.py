@@ -11,6 +11,7 @@ import numpy as np
 from jagline.features.kinds import Field, IdField
 
 FOLDS = 10
+LEAST_ROWS = 3  # of a key that a model is told of: the mean label of one row is that row's own
 _MOST_KEYS, _MOST_SUMS, _MOST_INPUTS = 1 << 22, 1 << 24, 1024
 _MOST_SINGLES, _MOST_PAIRED = 64, 10
 _MOST_DISTINCT = 0.9  # keys for each row

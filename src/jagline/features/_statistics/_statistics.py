@@ -16,7 +16,7 @@ from jagline.features._features import Features
 from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, repeats, save_keys
 from jagline.features._statistics import _rules as rules
 from jagline.features._statistics._counts import NO_KEY, TABLE_ROWS, Counts
-from jagline.features._statistics._rows import Rows, countable_fields
+from jagline.features._statistics._rows import Rows, countable_fields, fields_with_hindsight
 from jagline.features._statistics._unseen import unseen_inputs
 from jagline.features._vocabulary import FREE
 from jagline.loading._derived import AnyStore, cached_for, derived
@@ -28,7 +28,7 @@ from jagline.util._files import PathLike, checksum, explaining_os_errors, requir
 
 FILE = "statistics.safetensors"
 COLUMN = "statistics"  # of the training rows
-_VERSION = 1
+_VERSION = 2
 _YEAR = 366 * 86_400
 
 
@@ -45,6 +45,7 @@ class Statistics:
     _counts: Counts
     _held_out: Counts | None = None  # apart, since validation must not see them and the next run counts them itself
     _unit: float = 1.0  # the weight that counts as one row
+    _least_rows: int = rules.LEAST_ROWS  # of a key that a model is told of
     _latest: float = -np.inf  # the time of the latest row in `_counts`
     _since: float = -np.inf  # as `unseen_inputs` takes it
     _learnt: Sequence[RowKeys] = ()  # to tell rows that come again; the `ctr` recipe keeps its own
@@ -64,7 +65,8 @@ class Statistics:
         if "label" not in train.schema:
             raise JaglineError(f"statistics are fitted on the training rows, and these lack {features.labels[0]}")
         learnt = earlier._learnt if earlier else ()
-        statistics = cls._counted(features, train, earlier, repeated=bool(repeats(features, train, learnt)))
+        repeated, without = bool(repeats(features, train, learnt)), fields_with_hindsight(features, train)
+        statistics = cls._counted(features, train, earlier, repeated=repeated, without=without)
         statistics = replace(statistics, _learnt=[*learnt, own_keys(train)])
         return statistics, statistics._training_rows(features, train)
 
@@ -77,7 +79,7 @@ class Statistics:
         """Add `statistics.safetensors` and `row-keys.safetensors` to a folder."""
         arrays = {"version": np.array([_VERSION]), "terms": self._terms, "are_shares": self._are_shares}
         arrays["vocabulary"] = np.frombuffer(self._vocabulary.encode(), np.uint8)
-        arrays["numbers"] = np.array([self._unit, self._latest, self._since])
+        arrays["numbers"] = np.array([self._unit, self._latest, self._since, self._least_rows])
         for prefix, counts in (("", self._counts), ("held_out_", self._held_out)):
             arrays |= {prefix + name: each for name, each in counts._asdict().items()} if counts else {}
         with explaining_os_errors(f"write {Path(folder, FILE)}"):
@@ -99,7 +101,7 @@ class Statistics:
         try:
             arrays = safetensors.numpy.load_file(path)
             require_version(path, "statistics", int(arrays["version"][0]), _VERSION)
-            unit, latest, since = arrays["numbers"].tolist()
+            unit, latest, since, least_rows = [*arrays["numbers"].tolist(), 0][:4]  # version 1 tells of every key
             return cls(
                 _terms=arrays["terms"],
                 _are_shares=arrays["are_shares"],
@@ -109,6 +111,7 @@ class Statistics:
                 if "held_out_keys" in arrays
                 else None,
                 _unit=unit,
+                _least_rows=int(least_rows),
                 _latest=latest,
                 _since=since,
             )
@@ -147,7 +150,7 @@ class Statistics:
         """With the terms that suit these rows, and no counts yet."""
         terms, sums_per_key, unit = np.empty((0, 2), np.int64), 1, _mean_weight(train)
         if fields := [field for field in countable_fields(features) if field not in without]:
-            with Rows(features, train, fields, unit) as rows:
+            with Rows(features, train, fields, unit, rules.LEAST_ROWS) as rows:
                 terms, sums_per_key = rows.choose_terms(), rows.sums_per_key
         return cls(
             _terms=terms,
@@ -214,12 +217,13 @@ class Statistics:
         return self._counts if self._held_out is None else self._counts.plus(self._held_out).within_budget()
 
     def _rows(self, features: Features, store: Store | MemoryStore) -> Rows:
-        return Rows(features, store, np.unique(self._terms).tolist(), self._unit)
+        return Rows(features, store, np.unique(self._terms).tolist(), self._unit, self._least_rows)
 
     @property
     def _digest(self) -> str:
         """Of all but the held-out rows."""
-        digest = xxhash.xxh3_128(repr([self._vocabulary, self._unit, self._latest, self._since]).encode())
+        settings = [self._vocabulary, self._unit, self._latest, self._since, self._least_rows]
+        digest = xxhash.xxh3_128(repr(settings).encode())
         for array in (self._terms, *self._counts):
             digest.update(np.ascontiguousarray(array).ravel().data)
         return digest.hexdigest()

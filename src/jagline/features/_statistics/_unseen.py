@@ -48,7 +48,7 @@ def unseen_inputs(
     @np.errstate(invalid="ignore", divide="ignore")  # a resume on other rows has wrong sums, and `fit` then refuses it
     def show(sums: np.ndarray, part: int) -> None:
         for some in rows_of(part):
-            inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares)
+            inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares, rows.least_rows)
 
     seen = counts.sums - sums_of(blocks) if folds and since == -np.inf else sums_of(folds)
     for fold in folds:

@@ -30,6 +30,7 @@ _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": ope
 _THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")
 _CALIBRATION_BINS = 10
 _MOST_CLASSES_ADVISED = 50
+_CLEARLY_LIKELIER = 5  # the logarithm of a ratio of likelihoods
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,17 @@ class Binary(Label):
 
     def describe(self) -> str:
         return self.name if self.test is None else f"{self.name} (positive if {self.test} {self.positive})"
+
+
+def look_sampled(rows: Scored, rate: float) -> bool:
+    """Whether the labels are clearly likelier if only `rate` of the negatives were kept. The logits are for all."""
+
+    def gain(block: Block) -> float:
+        whole, sampled = block.outputs, block.outputs - math.log(rate)
+        return block.weights @ (block.labels * (sampled - whole) - np.logaddexp(0, sampled) + np.logaddexp(0, whole))
+
+    rows = rows.counted()
+    return bool(rows.total(gain) * len(rows.places) > _CLEARLY_LIKELIER * rows.weight)
 
 
 def _calibration_error(rows: Scored) -> Estimate:

@@ -36,9 +36,13 @@ class Target:
     """One label or several. A batch's `label` is [rows], or [rows, labels] with NaN where one is missing.
 
     A model's outputs are [rows] if `width` is 1, and otherwise [rows, width].
+
+    Args:
+        shift: What decoding adds to the first label's logit: the logarithm of a `negative_rate`.
     """
 
     labels: tuple[Label, ...]
+    shift: float = 0.0
 
     @classmethod
     def settle(cls, file: str, samples: Sequence[ColumnSample], options: FeatureOptions) -> Self:
@@ -214,13 +218,16 @@ class Target:
 
     def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """The columns of `schema`, from a model's outputs."""
-        parts = zip(self.labels, self._split(outputs), strict=True)
+        first, *others = self._split(outputs)
+        parts = zip(self.labels, [first + self.shift if self.shift else first, *others], strict=True)
         return dict(zip(self._columns(), (each for label, own in parts for each in label.decode(own)), strict=True))
 
     def decode_tensor(self, outputs: Tensor) -> Tensor:
         """The scores of `decode` in the shape of the outputs, for an export's graph."""
         import torch
 
+        if self.shift:
+            outputs = outputs + self.shift * (torch.arange(self.width, device=outputs.device) == 0)
         if len(self.labels) == 1 or self.is_binary:
             return self.labels[0].decode_tensor(outputs)
         parts = zip(self.labels, outputs.split([label.width for label in self.labels], 1), strict=True)

@@ -156,6 +156,10 @@ class Field:
         """The values as the model takes them: int32 table rows, or for the place `vectors` float32 [rows, width]."""
         raise NotImplementedError
 
+    def coarsened(self, values: np.ndarray, slot: Slot) -> np.ndarray:
+        """Values that `encode` as these do, and tell no more than that. An export's side tables hold them."""
+        return values
+
     def to_onnx(self, graph: Any, slot: Slot) -> str:
         """Add nodes from the raw column to what `encode` gives, as [rows, values] with -1 for padding."""
         raise JaglineError(f"{self.name} is a {self.kind} column, which ONNX cannot read; leave out --raw")

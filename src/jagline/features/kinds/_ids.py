@@ -33,7 +33,7 @@ from jagline.formats._memory import json_value
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
-MISSING_KEY = 0
+MISSING_KEY, _UNKNOWN_KEY = 0, 1
 # Substitutions that give a time one spelling, whether a typed column or a text file held it.
 _TIME_SPELLINGS = (
     (r"^(.{10})T([0-9])", r"\1 \2"),
@@ -81,6 +81,9 @@ class IdField(Field):
 
     def encode(self, values: np.ndarray, slot: Slot) -> np.ndarray:
         return slot.look_up(values, np.int32(slot.missing))
+
+    def coarsened(self, values: np.ndarray, slot: Slot) -> np.ndarray:
+        return np.where(self.encode(values, slot) == slot.unknown, np.uint64(_UNKNOWN_KEY), values)
 
     def row_names(self, slot: Slot) -> dict[int, str] | None:
         return None if self.is_list else {row: text for text, row in slot.ids().items()}

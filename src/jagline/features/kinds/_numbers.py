@@ -103,6 +103,10 @@ class Bucketed(Field):
     def encode(self, values: np.ndarray, slot: Slot) -> np.ndarray:
         return _bucket_rows(self._edges, values, slot.first, slot.missing)
 
+    def coarsened(self, values: np.ndarray, slot: Slot) -> np.ndarray:
+        starts = np.insert(self._edges, 0, -np.inf)[bucket_numbers(self._edges, values)]
+        return np.where(np.isnan(values), values, starts.astype(values.dtype))
+
     def numbers_to_onnx(self, graph: Any) -> str:
         """Add nodes from the raw column to float64 [rows], as `derive` gives them."""
         return super().to_onnx(graph, None)  # type: ignore[arg-type]

@@ -15,7 +15,7 @@ from jagline.features.kinds import Category, IdField, Slot
 from jagline.formats._chunk import column_key
 from jagline.formats._roles import USER
 from jagline.pipeline._task import as_arrays
-from jagline.util._blocks import BLOCK_ROWS, GrowingArray, Places, blocks, narrowed, where
+from jagline.util._blocks import BLOCK_ROWS, GrowingArray, Places, blocks, narrowed
 from jagline.util._errors import JaglineError
 
 _MOST_VALUES = 1000
@@ -141,10 +141,23 @@ def scores_by(
     with suppress(ValueError):
         is_ordered = field and field.are_ordered
         order = sorted(order, key=lambda place: shown[place] if is_ordered else float(names[place] or "-inf"))
-    return {
-        names[place]: scores_on(target, columns, where(every, lambda block: places[block] == place))  # noqa: B023
-        for place in order
-    }
+    rows = _rows_by_value(places, counts, order)
+    return {names[place]: scores_on(target, columns, own) for place, own in zip(order, rows, strict=True)}
+
+
+def _rows_by_value(places: np.ndarray, counts: np.ndarray, wanted: list[int]) -> list[np.ndarray]:
+    """The rows of each wanted value, by a counting sort, since `argsort` would take 8 bytes for each row."""
+    ranks = np.full(len(counts), len(wanted), np.int16)
+    ranks[wanted] = np.arange(len(wanted))
+    ends = counts[wanted].cumsum()
+    rows, filled = np.empty(ends[-1], np.min_scalar_type(len(places))), ends - counts[wanted]
+    for start in range(0, len(places), BLOCK_ROWS):
+        own = ranks[places[start : start + BLOCK_ROWS]]
+        sizes = np.bincount(own, minlength=len(wanted))[: len(wanted)]
+        targets = np.repeat(filled - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
+        rows[targets] = start + np.argsort(own, kind="stable")[: len(targets)]
+        filled += sizes
+    return np.split(rows, ends[:-1])
 
 
 def scores_on(target: Target, columns: Mapping[str, Any], rows: Places) -> Scores:

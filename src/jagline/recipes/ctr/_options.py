@@ -17,10 +17,11 @@ class ModelKind(NamedTuple):
     has_wide_part: bool = False
     takes_pooling: bool = False
     own_option: str | None = None
+    sizes: tuple[int, str, float] = (16, "256,128", 0.2)  # the defaults of --dim, --hidden and --dropout
 
 
 MODELS = {
-    "ensemble": ModelKind("Ensemble", own_option="members"),
+    "ensemble": ModelKind("Ensemble", own_option="members", sizes=(8, "128,128", 0.0)),
     "wide": ModelKind(None, has_wide_part=True),
     "deep": ModelKind("Deep", takes_pooling=True),
     "widedeep": ModelKind("Deep", has_wide_part=True, takes_pooling=True, own_option="combine"),
@@ -138,6 +139,8 @@ class Scoring(recipes.Scoring):
     """For eval: also give the scores for each value of this column."""
     importance: bool = False
     """For eval: also give how much worse the main metric is when each column is shuffled among the rows."""
+    unsampled: bool = False
+    """For eval after --negative-rate: the rows have all their negatives, even if they look sampled."""
     model: str | None = None
     """The module:Class that the run was trained with. Importing it runs code, so it must be named again."""
     skip_bad_rows: bool = False

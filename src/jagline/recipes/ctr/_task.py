@@ -18,6 +18,7 @@ from jagline.features._encoder import CONTEXT
 from jagline.features._learnt import RowKeys, load_keys, repeats
 from jagline.features._reader import label_matrix
 from jagline.features._targets import Classes
+from jagline.features._targets._binary import look_sampled
 from jagline.features._vocabulary import read_examples
 from jagline.formats._chunk import column_key
 from jagline.formats._json import flat_row
@@ -36,8 +37,10 @@ from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
 from jagline.util._messages import say
+from jagline.util._scored import Scored
 
 SCORING_BATCH = 4096
+LOOK_SAMPLED = "look sampled by --negative-rate, so they are weighted to score as the whole log would"
 _FIELDS_SHOWN = 6
 _LONG_LIST = 10
 _MOST_CONTEXTS = 100  # sets of keys, each with its own encoders
@@ -65,7 +68,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     ) -> None:
         super().__init__(preprocessor, options, run, scoring)
         self.features: Features = preprocessor.features
-        self.schema = self.features.target.schema
+        self.target = self.features._schema.target  # without the shift for --negative-rate, which is in the model
+        self.schema = self.target.schema
         self.revision = Revision.of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
         self.buckets: int = run.settings["setup"].get("buckets", 0) if run else 0  # as `ClickModel` takes them
@@ -74,6 +78,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         ranked = (names for names in self.features.target.columns_by_label() if len(names) == 1)
         self._ranked_by = next(ranked, ["score"])[0]  # classes have no one score to sort by
         self._streams = not getattr(scoring, "importance", False)  # which draws rows from all over a store
+        self._are_sampled = False  # the rows to evaluate are known to be sampled as the training log was
         self._sides: dict[frozenset[Any], list[FeaturePreprocessor] | None] = {}
 
     def build_model(self) -> Any:
@@ -130,7 +135,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return entries_of(as_arrays(rows), len(rows))
 
     def decode(self, outputs: Any) -> Mapping[str, Any]:
-        return self.features.target.decode(np.asarray(outputs))
+        return self.target.decode(np.asarray(outputs))
 
     def predictions(self, scorer: Scorer, encoded: Encoded) -> Iterator[Any]:
         if self.scoring.by is not None or self.scoring.importance:
@@ -183,6 +188,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
             return {}
         if encoded._same_rows:  # in `compare`, both models get the same
             columns |= {name: found for name in ("weight", "group") if (found := encoded._column(name)) is not None}
+        else:
+            columns |= self._weights_of_sampled(encoded, columns)
         encoded._found["groups"] = as_users(features, columns["user"]) if "user" in columns else columns.get("group")
         rows = len(columns["label"])
         result: dict[str, Any] = {"rows": rows} | features.target._scores(columns, range(rows))
@@ -197,6 +204,17 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
             result["importance"] = importance_on(encoded.store, self.features, scorer)
         return result
+
+    def _weights_of_sampled(self, encoded: Encoded, columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The column `weight`, if the user's rows were sampled as the training log was. A run's own rows have it."""
+        rate, labels, weights = self.options.negative_rate or 1, columns["label"][:, 0], columns.get("weight")
+        if rate == 1 or self.scoring.unsampled or not _are_given(encoded):
+            return {}
+        if not self._are_sampled:
+            if not look_sampled(Scored(columns["outputs 0"], labels, weights, None, range(len(labels))), rate):
+                return {}
+            say(f"these rows {LOOK_SAMPLED}; if they have all their negatives, pass --unsampled")
+        return {"weight": whole_log_weights(labels, weights, rate)}
 
     @property
     def _has_classes(self) -> bool:
@@ -216,8 +234,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def learnt_share(self, encoded: Encoded) -> float:
         assert self.run is not None
         # The report scores the validation store with the model of training, which has not counted those rows.
-        is_given = encoded._paths or isinstance(encoded.store, MemoryStore)
-        learnt = [*self._learnt, *(held_out_keys(self.run) if is_given else ())]
+        learnt = [*self._learnt, *(held_out_keys(self.run) if _are_given(encoded) else ())]
         share = repeats(self.features, encoded.store, learnt).get("share")
         return share or float(are_training_files(self.run, encoded._paths))
 
@@ -226,13 +243,8 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return load_keys(self.run.path) if self.run else []
 
     def scores_before(self, scorer: Scorer, paths: Sequence[str]) -> dict[str, Any]:
-        from jagline.recipes.ctr._training import as_whole_log
-
-        encoded: Any = scorer.encode(paths, labelled=True)
-        rate = self.options.negative_rate
-        return evaluation(
-            scorer, encoded if rate is None else replace(encoded, store=as_whole_log(encoded.store, rate))
-        )
+        self._are_sampled = True
+        return evaluation(scorer, scorer.encode(paths, labelled=True))
 
     def _named_model(self, run: jl.Run) -> str:
         """The model to score the run with. A class of the user's own must be named in the scoring options."""
@@ -243,6 +255,16 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if not self.options.has_own_model and named not in (None, trained):
             raise jl.JaglineError(f"--model is {named}, but this run's model is {trained}; leave out --model")
         return named or trained
+
+
+def _are_given(encoded: Encoded) -> bool:
+    """Whether these are the user's rows, and no split that the run has made."""
+    return bool(encoded._paths) or isinstance(encoded.store, MemoryStore)
+
+
+def whole_log_weights(first_label: np.ndarray, weights: np.ndarray | None, rate: float) -> np.ndarray:
+    """By which rows that kept only `rate` of their negatives score as the whole log would."""
+    return (np.where(first_label == 0, 1 / rate, 1) * (1 if weights is None else weights)).astype(np.float32)
 
 
 def entries_of(batch: Mapping[str, Any], rows: int) -> np.ndarray:
@@ -336,7 +358,7 @@ class ClickForm(OnnxForm):
 
     def graph(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
         logit = model(self._batch_of(inputs))
-        return self._features.target.decode_tensor(logit), logit
+        return self._task.target.decode_tensor(logit), logit
 
     def _batch_of(self, inputs: dict[str, Any]) -> dict[str, Any]:
         import torch

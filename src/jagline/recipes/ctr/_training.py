@@ -14,9 +14,11 @@ from torch import Tensor
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
 from jagline.features._learnt import ROW_KEYS, load_keys, repeats
-from jagline.features._statistics._rows import countable_fields
+from jagline.features._reader import label_matrix
+from jagline.features._statistics._rows import countable_fields, fields_with_hindsight
 from jagline.features._statistics._rules import pays
-from jagline.features._turnover import observed
+from jagline.features._targets._binary import look_sampled
+from jagline.features._turnover import MOST_TURNOVER, observed
 from jagline.features.kinds._numbers import usual_buckets
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
@@ -26,9 +28,10 @@ from jagline.recipes.ctr._ensemble import RecentAverage
 from jagline.recipes.ctr._model import ClickModel
 from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
 from jagline.recipes.ctr._statistics import for_training, wants_statistics
-from jagline.recipes.ctr._task import SCORING_BATCH
+from jagline.recipes.ctr._task import LOOK_SAMPLED, SCORING_BATCH, whole_log_weights
 from jagline.util._messages import say
 from jagline.util._option_set import flag
+from jagline.util._scored import Scored
 
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
 _ROWS_PER_BUCKET = 3000
@@ -44,8 +47,6 @@ _TABLE_FACTOR, _LAYER_FACTOR, _CURVE_FACTOR = 2.5, 0.1, 0.3
 _WEIGHT_DECAY, _BETAS = 0.03, (0.9, 0.95)
 _ROWS_TO_SEE, _FEWEST_EPOCHS, _MOST_EPOCHS = 2_400_000, 10, 60
 _FEW_ROWS = 30_000  # here more members cost little, and have the most noise to average away
-_ENSEMBLE_SIZES = {"dim": 8, "hidden": "128,128", "dropout": 0.0}
-_OTHER_SIZES = {"dim": 16, "hidden": "256,128", "dropout": 0.2}
 
 LARGEST_WHOLE = 1 << 20  # weights in the tables; above this, reading them all would cost more than the step
 
@@ -56,11 +57,10 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     task.revision = Revision.of(data.earlier)
     task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
-    if options.model == "ensemble":  # its average goes on gaining a little for very long
-        defaults = replace(defaults, epochs=min(max(_ROWS_TO_SEE // rows, _FEWEST_EPOCHS), _MOST_EPOCHS))
-    if turnover := _turnover(features, splits, data):
+    if turnover := _turnover(options, features, splits, data):
         task.layout = replace(features.layout, turnover=tuple(turnover))
-    task.buckets = _buckets(options, features, rows, data)
+    is_ensemble = options.model == "ensemble"  # whose curves can use all of a number's buckets
+    task.buckets = 0 if is_ensemble or options.buckets else _buckets(features, rows, data)
     task.statistics, train, statistics_files = for_training(options, features, splits, data, turnover)
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # Counting the labels is skipped where saved weights will replace the initial ones.
@@ -74,9 +74,10 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         return model
 
     valid, test, transform, rate = splits.valid, splits.test, None, options.negative_rate
+    sampled = _sampled_files(features, splits, data, rate or 1)
     if rate is not None:
-        valid = valid if valid is None or data.valid else as_whole_log(valid, rate)
-        test = test if test is None or data.test else as_whole_log(test, rate)
+        valid = as_whole_log(valid, rate) if valid and (not data.valid or "valid" in sampled) else valid
+        test = as_whole_log(test, rate) if test and (not data.test or "test" in sampled) else test
         transform = partial(weigh_other_tasks, rate=rate) if len(features.labels) > 1 else None
     if valid and (features.layout.history_items or not features.layout.one_per_field):
         defaults = replace(defaults, valid_batch_size=_rows_that_fit(valid, task.entries))
@@ -87,12 +88,11 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     groups = None
     if (chosen.optimizer or "adagrad").lower().endswith("adagrad") and chosen.eps is None:
         groups = partial(adagrad_groups, batch_size=batch_size, revision=task.revision)
-        if options.model == "ensemble":
-            groups = partial(ensemble_groups, batch_size=batch_size, decay=chosen.weight_decay)
     grown_tables = ClickModel.table_names(options, features.layout) if data.continued else []
     unread = ("time",) if features.target.whole_groups else ("group", "time")
     used = [name for name in train.schema if name not in unread]  # validation rows have no statistics
-    return Setup(
+    recorded = {"buckets": task.buckets, "turnover": turnover, "sampled": sampled}
+    general = Setup(
         build_model=initial_model,
         loss=features.loss,
         train=train,
@@ -103,27 +103,51 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         batching=jl.Batching(columns=None if task.statistics else used),
         defaults=defaults,
         parameter_groups=groups,
-        hooks=[RecentAverage()] if options.model == "ensemble" else (),
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
         files=records | statistics_files,
         settings={"features": features.fingerprint, "revision": task.revision.number}
-        | ({"buckets": task.buckets} if task.buckets else {})
-        | ({"turnover": turnover} if turnover else {}),
+        | {name: value for name, value in recorded.items() if value},
         compile_on_gpu=features.layout.one_per_field
-        and not (features.layout.history_items or features.target.whole_groups or options.model == "ensemble"),
+        and not (features.layout.history_items or features.target.whole_groups),
+    )
+    return _for_ensemble(general, batch_size, chosen.weight_decay) if is_ensemble else general
+
+
+def _for_ensemble(general: Setup, batch_size: int, decay: float | None) -> Setup:
+    """An ensemble's average goes on gaining a little for very long, so it may have more epochs."""
+    epochs = min(max(_ROWS_TO_SEE // len(general.train), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    return replace(
+        general,
+        defaults=replace(general.defaults, epochs=epochs),
+        parameter_groups=general.parameter_groups and partial(ensemble_groups, batch_size=batch_size, decay=decay),
+        hooks=[RecentAverage()],
+        compile_on_gpu=False,
     )
 
 
-def _buckets(options: Options, features: Features, rows: int, data: Data) -> int:
-    """How many of a number's buckets the model tells apart, or 0 for all. Only an ensemble's curves can use many."""
-    if options.model == "ensemble" or options.buckets:
-        return 0
+def _sampled_files(features: Features, splits: Splits, data: Data, rate: float) -> list[str]:
+    """Which of `--valid` and `--test` were cut from the sampled log, as their share of positives shows."""
+    if data.resumed or rate == 1:
+        return data.resumed.settings["setup"].get("sampled", []) if data.resumed else []
+    found, logit = [], _best_constant(features, splits.train)[0] + math.log(rate)
+    for side in ("valid", "test"):
+        if getattr(data, side):
+            labels, weights = _labels_and_weights(getattr(splits, side), side.replace("valid", "validation"))
+            first = labels.reshape(len(labels), -1)[:, 0]
+            if look_sampled(Scored(np.full(len(first), logit), first, weights, None, range(len(first))), rate):
+                say(f"the rows of --{side} {LOOK_SAMPLED}")
+                found.append(side)
+    return found
+
+
+def _buckets(features: Features, rows: int, data: Data) -> int:
+    """How many of a number's buckets the model tells apart, or 0 for all."""
     if data.earlier and data.earlier.settings["options"]["model"] != "ensemble":
         return data.earlier.settings["setup"].get("buckets", 0)
     return usual_buckets(rows, _ROWS_PER_BUCKET) if features.layout.buckets else 0
 
 
-def _turnover(features: Features, splits: Splits, data: Data) -> list[float]:
+def _turnover(options: Options, features: Features, splits: Splits, data: Data) -> list[float]:
     """As `Layout.turnover`. Validation rows that a first run's features have not seen show best what is to come."""
     if data.resumed:
         return data.resumed.settings["setup"].get("turnover", [])
@@ -132,7 +156,14 @@ def _turnover(features: Features, splits: Splits, data: Data) -> list[float]:
         turnover = features._turnover(observed(features._encoder, splits.valid.batches()))
     if names := [name for name, rate in zip(features.fields, turnover, strict=False) if rate]:
         say(f"new ids keep coming in {', '.join(names)}, so training hides some known ones to learn how to score them")
-    return turnover if names else []
+    for field in fields_with_hindsight(features, splits.train) if options.statistics and not data.earlier else ():
+        say(
+            f"no statistics of {features.fields[field]}: the label tells whether it comes again, and without times "
+            "they would count its later rows. To have them, give the rows their times"
+        )
+        turnover = turnover or [0.0] * features.layout.indexed_fields
+        turnover[field] = MOST_TURNOVER  # that an id is known also tells that it came again
+    return turnover if any(turnover) else []
 
 
 def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[Any]:
@@ -190,7 +221,7 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         "model": model,
         "init_std": 0.01,
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
-    } | (_ENSEMBLE_SIZES if model == "ensemble" else _OTHER_SIZES)
+    } | dict(zip(("dim", "hidden", "dropout"), MODELS.get(model, MODELS["deep"]).sizes, strict=True))
     if earlier := data.earlier:
         defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
@@ -294,15 +325,13 @@ def regularise(model: ClickModel, strength: float, features: Features, batch_siz
 
 
 def as_whole_log(store: jl.Store, rate: float) -> jl.Store:
-    """Rows that were held out of the training log, with weights by which they score as the whole log would."""
+    """Rows of the sampled log, with weights by which they score as the whole log would."""
 
     def batches() -> Iterator[pa.RecordBatch]:
         for batch in store.batches():
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-            labels = batch["label"].flatten() if pa.types.is_nested(batch["label"].type) else batch["label"]
-            weights = np.where(labels.to_numpy().reshape(len(batch), -1)[:, 0] == 0, 1 / rate, 1)
-            given = batch["weight"].to_numpy() if "weight" in columns else 1
-            yield pa.record_batch(columns | {"weight": (weights * given).astype(np.float32)})
+            given = batch["weight"].to_numpy() if "weight" in columns else None
+            yield pa.record_batch(columns | {"weight": whole_log_weights(label_matrix(batch)[:, 0], given, rate)})
 
     return derived(store, "its rows, weighted as in the whole log", batches, rate)
 
