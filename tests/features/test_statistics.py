@@ -9,7 +9,7 @@ import torch
 
 import jagline as jl
 from jagline.features import Features, Statistics, StatisticsLookup
-from jagline.features._statistics import _rules as rules
+from jagline.features import _counts as rules
 
 START, DAY = 1_700_006_400, 86_400  # a midnight
 

@@ -7,8 +7,8 @@ import torch
 
 import jagline as jl
 from jagline.features import Features, Layout, Statistics
-from jagline.recipes.ctr._buckets import MovedBuckets
 from jagline.recipes.ctr._ensemble import Ensemble, Inputs
+from jagline.recipes.ctr._model import MovedBuckets
 from jagline.recipes.ctr._options import Options
 
 SMALL = {"hidden": "16", "dim": 4, "members": 2}

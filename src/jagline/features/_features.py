@@ -18,21 +18,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from jagline.features import _shifts as shifts
 from jagline.features._encoder import Encoder, Layout
 from jagline.features._joins import cache_inputs, with_newer
 from jagline.features._options import FeatureOptions, listed_joins
 from jagline.features._packing import Packed, Tallies, fit_and_pack, in_memory, pack, pack_held_out
 from jagline.features._saving import DESCRIPTION, IDS, fingerprint_of, load, save
-from jagline.features._shifts import (
-    RUNS_COMPARED,
-    broken_ids,
-    known_shares,
-    lasting_shares,
-    moved_labels,
-    profile_of,
-    shifted,
-    vitals_of,
-)
 from jagline.features._splits import Part
 from jagline.features._targets import Target
 from jagline.features._turnover import IdCounts, Shares, observed, turnover, turnover_within
@@ -57,8 +48,9 @@ if TYPE_CHECKING:
     from jagline.training._losses import Loss
 
 FOLDER = "features"  # in a store or a run
-_SETTINGS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
-_LINEAGE = "vocabulary_lineage"  # in the metadata of encoded rows, where `fit` checks it against an earlier run
+# These options say how rows are used, and not how they are encoded, so they also apply with an inherited vocabulary.
+USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
+LINEAGE = "vocabulary_lineage"  # in the metadata of encoded rows, where `fit` checks it against an earlier run
 _USUAL_BUCKETS = 50
 
 
@@ -210,7 +202,7 @@ class Features:
                 self._pack(source, folder / "rows", {})
                 source.bad_rows.report()
 
-            settings = {"features": self.fingerprint, _LINEAGE: self._lineage, "part": part} | vars(options)
+            settings = {"features": self.fingerprint, LINEAGE: self._lineage, "part": part} | vars(options)
             settings |= {"timed": True} if timed else {}
             return Store(cached(source.paths, settings, build, what=f"the encoded rows of {source.name}") / "rows")
 
@@ -329,13 +321,13 @@ class Features:
     @classmethod
     def _fit_and_pack(cls, source: Source, out: Path, metadata: Mapping[str, Any]) -> tuple[Features, Store]:
         options = FeatureOptions(**{each.name: getattr(source.options, each.name) for each in fields(FeatureOptions)})
-        settings = {name: getattr(options, name) for name in _SETTINGS}
+        settings = {name: getattr(options, name) for name in USE_OF_ROWS}
         settings["options"] = json.loads(json.dumps(asdict(replace(options, feature_index=None, join=()))))
         scratch = _Scratch()
         packed = fit_and_pack(source, options, out, scratch.ids, partial(_metadata, metadata, settings))
         fitted, encoder = cls._of(packed, settings, scratch), packed.encoder
-        known = lasting_shares(encoder, packed.check.sample)
-        fitted._settings["vitals"] = [vitals_of(encoder, packed.check, known)]
+        known = shifts.lasting_shares(encoder, packed.check.sample)
+        fitted._settings["vitals"] = [shifts.vitals_of(encoder, packed.check, known)]
         if fitted._ids and encoder.schema.time and len(encoder.vocabulary):
             ids = IdCounts.read(fitted._ids, encoder)
             fitted._settings["turnover"] = turnover_within(packed.store, encoder, ids, options.min_count)
@@ -378,17 +370,21 @@ class Features:
         """The settings that follow from how the next run's rows differ from those of this run and the ones before."""
         encoder, sample, profile = today.encoder, today.check.sample, self._settings.get("profile", {})
         shares, earlier = observed(encoder, [sample], new_rows), self._settings.get("vitals", [])
-        vitals = vitals_of(encoder, today.check, known_shares(encoder, sample, new_rows))
-        found = dict[str, str | None](broken_ids(earlier, vitals["known"], len(sample)))
+        vitals = shifts.vitals_of(encoder, today.check, shifts.known_shares(encoder, sample, new_rows))
+        found = dict[str, str | None](shifts.broken_ids(earlier, vitals["known"], len(sample)))
         for label in self.target.labels:
-            for name, sentence in moved_labels(earlier, vitals, label):
+            for name, sentence in shifts.moved_labels(earlier, vitals, label):
                 found[name] = found.get(name) or sentence
         changes: dict[str, Any] = {
-            "shifted": list(dict.fromkeys([*found, *shifted(profile, encoder, sample, new_rows)]))
+            "shifted": list(dict.fromkeys([*found, *shifts.shifted(profile, encoder, sample, new_rows)]))
         }
         if broken := list(filter(None, found.values())):
             changes["broken"], vitals["broken"] = broken, [name for name in found if found[name]]
-        return {"vitals": [*earlier, vitals][-RUNS_COMPARED:], "changes": changes, "turnover": self._turnover(shares)}
+        return {
+            "vitals": [*earlier, vitals][-shifts.RUNS_COMPARED :],
+            "changes": changes,
+            "turnover": self._turnover(shares),
+        }
 
     def _turnover(self, later: Shares) -> list[float]:
         """Each indexed field's turnover, given later rows. An earlier release's run goes on as it would have."""
@@ -399,7 +395,7 @@ class Features:
 
     @classmethod
     def _of(cls, packed: Packed, settings: dict[str, Any], scratch: _Scratch) -> Features:
-        found = {"rows": len(packed.store), "profile": profile_of(packed.encoder, packed.check.sample)}
+        found = {"rows": len(packed.store), "profile": shifts.profile_of(packed.encoder, packed.check.sample)}
         found["leaks"] = packed.check.leaks
         features = cls(packed.encoder, settings | found, scratch.ids if scratch.ids.exists() else None)
         features._scratch = scratch
@@ -422,7 +418,7 @@ class Features:
 
     def _in_memory(self, source: Source) -> MemoryStore:
         store = in_memory(source, self._encoder)
-        store.metadata.update({_LINEAGE: self._lineage, WHOLE_GROUPS: self.target.whole_groups})
+        store.metadata.update({LINEAGE: self._lineage, WHOLE_GROUPS: self.target.whole_groups})
         return store
 
     def _ids_with_text(self) -> pa.Table:
@@ -492,7 +488,7 @@ def _read_ids(file: Path, wanted: pc.Expression, columns: list[str] | None = Non
 
 
 def _metadata(given: Mapping[str, Any], settings: dict[str, Any], encoder: Encoder) -> dict[str, Any]:
-    marks = {"features": fingerprint_of(encoder, settings), _LINEAGE: _lineage_of(encoder, settings)}
+    marks = {"features": fingerprint_of(encoder, settings), LINEAGE: _lineage_of(encoder, settings)}
     return {**given, **marks} | ({WHOLE_GROUPS: True} if encoder.schema.target.whole_groups else {})
 
 

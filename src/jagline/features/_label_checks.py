@@ -38,12 +38,12 @@ class LabelCheck:
         self._weight = 0.0
         self._parts: dict[str, np.ndarray] = defaultdict(partial(np.zeros, (2, _PARTS)))
 
-    def add(self, batch: pa.RecordBatch) -> None:
-        labels = label_matrix(batch)
+    def add(self, whole: pa.RecordBatch) -> pa.RecordBatch:
+        labels = label_matrix(whole)
         self._lowest = np.fmin(self._lowest, np.fmin.reduce(labels))
         self._highest = np.fmax(self._highest, np.fmax.reduce(labels))
-        numbers = np.arange(self._seen, min(self._seen + len(batch), self._rows))
-        batch, labels = batch.slice(0, len(numbers)), labels[: len(numbers)]
+        numbers = np.arange(self._seen, min(self._seen + len(whole), self._rows))
+        batch, labels = whole.slice(0, len(numbers)), labels[: len(numbers)]
         self._kept.append(batch.filter(hash_integers(numbers) <= self._bound))
         weights = batch["weight"].to_numpy() if "weight" in batch.schema.names else np.ones(len(batch))
         for _, known, outcomes in self._encoder.schema.target.outcomes(labels):
@@ -52,6 +52,7 @@ class LabelCheck:
                 self._parts[name] += [np.bincount(parts, term, _PARTS) for term in (own * outcome, own)]
         self._weight += float(weights.sum())
         self._seen += len(numbers)
+        return whole
 
     @property
     def state(self) -> list[Any]:

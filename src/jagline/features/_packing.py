@@ -11,7 +11,7 @@ The segments, the rows' numbers and the order of every sum depend on the input a
 """
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,12 +24,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jagline.cluster._team import ShareDone, Team, with_state
-from jagline.features._carrying import HELD_OUT_ROWS, Carrying, keeping, read_kept
 from jagline.features._encoder import Encoder
 from jagline.features._label_checks import LabelCheck
-from jagline.features._learnt import ROW_KEYS, KeySampler, save_keys
+from jagline.features._learnt import (
+    HELD_OUT_ROWS,
+    ROW_KEYS,
+    Carrying,
+    KeySampler,
+    RowKeys,
+    keeping,
+    read_kept,
+    save_keys,
+)
 from jagline.features._options import FeatureOptions, split_names
-from jagline.features._parts import Segment, filtered, parsed_segments, segments_in, write_segments
+from jagline.features._parts import (
+    Segment,
+    conclude,
+    filtered,
+    parsed_segments,
+    segments_in,
+    summary_of,
+    write_segments,
+)
 from jagline.features._reader import text_column
 from jagline.features._schema import infer_schema
 from jagline.features._sparse import SPARSE_FORMATS, format_of, sparse_encoder
@@ -49,7 +65,7 @@ from jagline.store._store import Store, start_upload
 from jagline.store._write import write
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, link_or_copy
-from jagline.util._messages import say
+from jagline.util._messages import recording_notices, say
 
 _ROWS_COMPARED, _IDS_COMPARED, _MOST_DIGITS = 100, 8, 20
 
@@ -163,7 +179,9 @@ def pack(
                 counts.merge(*more)
                 if state:
                     check.merge(state)
-            described = {**metadata(encoder), **_division(picker), **(carrying.metadata if settle else {})}
+            described = {**metadata(encoder), **(carrying.metadata if settle else {})}
+            if picker and picker.valid_from is not None:
+                described["valid_from"] = picker.valid_from
             url, written = source._upload and source._upload.url, [each[0] for each in chain(*shards)]
             store = join_shards(out, url, written, described | counts.metadata)
         team.gathered(None)  # no worker removes the parts while another needs them
@@ -300,7 +318,9 @@ def _write_shards(
         for number, segment in enumerate(segments, first_shard):
             counts, check = _Counts(encoder), LabelCheck(encoder, checked_rows, seen) if checked_rows else None
             by_position = encoder.for_positions(segment.by_position("key"), segment.by_position("owner"))
-            with closing(counts.encoded(segment.on_side(Segment.KEPT), by_position, check)) as batches:
+            encoded = map(partial(counts.encode, by_position), segment.on_side(Segment.KEPT))
+            with closing(prefetched(encoded, 1)) as ahead:
+                batches = ahead if check is None else map(check.add, ahead)
                 written = write_shard(source._upload.url if source._upload else out, number, batches)
             shards.append((written, counts.state, check and check.state))
             seen += segment.kept
@@ -314,22 +334,13 @@ class _Counts:
         self._encoder, self._left_out, self._rows = encoder, Counter[str](), Counter(rows=0, clicks=0)
         self._unknown = np.zeros((2, len(encoder.schema.fields)), np.int64)
 
-    def encoded(
-        self, parsed: Iterable[pa.RecordBatch], encoder: Encoder, check: LabelCheck | None = None
-    ) -> Generator[pa.RecordBatch, None, None]:
-        def encode(rows: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
-            return (batch := encoder.encode(rows, self._left_out)), encoder.count_unknown(batch)
-
-        target = encoder.schema.target
-        with closing(prefetched(map(encode, parsed), 1)) as ahead:
-            for batch, unknown in ahead:
-                has_clicks = "label" in batch.schema.names and target.width == 1 and target.is_binary
-                self.merge(
-                    {"rows": len(batch), "clicks": has_clicks and (pc.sum(batch["label"]).as_py() or 0)}, unknown, {}
-                )
-                if check is not None:
-                    check.add(batch)
-                yield batch
+    def encode(self, encoder: Encoder, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Encode parsed rows, and count them."""
+        batch, target = encoder.encode(rows, self._left_out), encoder.schema.target
+        has_clicks = "label" in batch.schema.names and target.width == 1 and target.is_binary
+        self._rows.update(rows=len(batch), clicks=has_clicks and (pc.sum(batch["label"]).as_py() or 0))
+        self._unknown += encoder.count_unknown(batch)
+        return batch
 
     @property
     def state(self) -> list[Any]:
@@ -349,22 +360,22 @@ class _Counts:
 
 def pack_held_out(train: Store, encoder: Encoder, out: Path, metadata: Mapping[str, Any]) -> Store:
     """What `pack` would write for the validation side, from the rows that it kept beside `train`."""
-    sampler, counts = KeySampler(encoder.reader), _Counts(encoder)
+    sampler, counts, held_out = KeySampler(encoder.reader), _Counts(encoder), train.path / HELD_OUT_ROWS
     described = {**metadata, **{name: train.metadata[name] for name in train.metadata.keys() & {"valid_from"}}}
 
     def batches() -> Iterator[pa.RecordBatch]:
-        yield from counts.encoded(map(sampler.add, read_kept(train.path / HELD_OUT_ROWS)), encoder)
+        yield from prefetched((counts.encode(encoder, sampler.add(rows)) for rows in read_kept(held_out)), 1)
         described.update(counts.metadata)
 
     store = write(out, batches(), metadata=described, overwrite=True)
-    link_or_copy(train.path / HELD_OUT_ROWS, out / HELD_OUT_ROWS)
+    link_or_copy(held_out, out / HELD_OUT_ROWS)
     save_keys(out / ROW_KEYS, [sampler.keys(), KeySampler(encoder.reader).keys()])
     return store
 
 
 def in_memory(source: Source, encoder: Encoder) -> MemoryStore:
     sampler = KeySampler(encoder.reader)
-    parsed = map(sampler.add, _parsed(source, encoder, encoder.reader.picker(source)))
+    parsed = map(sampler.add, _parsed(source, encoder))
     is_long = source.rows is not None and len(source.rows) > MAX_BATCH_ROWS  # a request has no time for a thread
     store = MemoryStore([encoder.encode(rows, Counter()) for rows in (prefetched(parsed, 1) if is_long else parsed)])
     store.metadata.update(EncodedRows(next(store.batches()), encoder).metadata)
@@ -384,8 +395,36 @@ class EncodedRows(MemoryStore):
         return {"unknown_shares": self._encoder.unknown_shares(self._encoder.count_unknown(self._rows), len(self))}
 
 
-def _parsed(source: Source, encoder: Encoder, picker: Picker | None) -> Iterator[pa.RecordBatch]:
-    for number, rows in enumerate(encoder.reader.read(source, picker)):
+class StreamEncoder:
+    """Encodes one part of the input after another for scoring. It writes nothing, but notes what a store would."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder, self._sampler, self._counts = encoder, KeySampler(encoder.reader), _Counts(encoder)
+        self._summaries: list[dict[str, Any]] = []
+
+    def batches(self, part: Source) -> Iterator[pa.RecordBatch]:
+        encoder, found = self._encoder, 0
+        with recording_notices() as notices:
+            for rows in _parsed(part, encoder):
+                if encoder.schema.weight and part.labelled and "weight" not in rows.schema.names:  # other files have it
+                    rows = rows.append_column("weight", pa.array(np.ones(len(rows), np.float32)))
+                found += len(rows)
+                yield self._counts.encode(encoder, self._sampler.add(rows))
+        self._summaries.append(summary_of(part, found) | {"notices": list(map(list, notices))})
+
+    def finished(self, source: Source, team: Team) -> tuple[dict[str, Any], list[RowKeys]]:
+        """The metadata and the keys of all the workers' rows. `source` is told of their bad rows."""
+        own = [summary | {"notices": summary["notices"] if team.rank else []} for summary in self._summaries]
+        conclude(source, self._encoder.reader, list(chain(*team.gathered(own))))
+        total = _Counts(self._encoder)
+        for state in team.gathered(self._counts.state):
+            total.merge(*state)
+        team.merged(self._sampler.sample)
+        return total.metadata, [self._sampler.keys()]
+
+
+def _parsed(source: Source, encoder: Encoder) -> Iterator[pa.RecordBatch]:
+    for number, rows in enumerate(encoder.reader.read(source)):
         if not number and not encoder.hash_buckets:
             _warn_of_lost_zeros(rows.slice(0, _ROWS_COMPARED), encoder, source)
         yield rows
@@ -409,7 +448,3 @@ def _warn_of_lost_zeros(rows: pa.RecordBatch, encoder: Encoder, source: Source) 
                 f"{new[place // _MOST_DIGITS]} for {others[place]}; read the column as text wherever it is loaded",
                 kind=f"zeros of {field.name}",
             )
-
-
-def _division(picker: Picker | None) -> dict[str, Any]:
-    return {} if picker is None or picker.valid_from is None else {"valid_from": picker.valid_from}

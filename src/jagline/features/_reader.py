@@ -51,20 +51,14 @@ class RowReader:
         others = [*self._labels, *schema.ignored, schema.group, schema.weight, *times, *schema.joined]
         self._known = {column_key(name) for name in (*self._names, *others, *ROW_ID.names, *INDEX.names) if name}
 
-    def picker(self, source: Source) -> Picker | None:
-        """What picks the source's `part` of the rows, if it has one, whether or not they have copies."""
-        if source.part is None:
-            return None
-        return Picker(
-            Part(**source.part),
-            self.schema.time,
-            lambda: self.times(source._again()),
-            copies=False,
-            whole_groups=self.schema.target.whole_groups,
-        )
-
-    def read(self, source: Source, picker: Picker | None = None) -> Iterator[pa.RecordBatch]:
-        found = kept = 0
+    def read(self, source: Source) -> Iterator[pa.RecordBatch]:
+        """The usable rows, or those of the source's `part`. Copies are not kept together."""
+        schema, picker, found, kept = self.schema, None, 0, 0
+        if source.part is not None:
+            times = lambda: self.times(source._again())  # noqa: E731
+            picker = Picker(
+                Part(**source.part), schema.time, times, copies=False, whole_groups=schema.target.whole_groups
+            )
         for chunk, columns in self.parsed(source):
             usable, rows = chunk.usable, pa.record_batch(columns)
             found += int(usable.sum())
@@ -90,16 +84,17 @@ class RowReader:
     def times(self, source: Source) -> Iterator[pa.RecordBatch]:
         """The `time`, and in ranking the `group`, of the files that have times, without parsing the other columns."""
         time = self.schema.time
-        for file in self.files(source):
-            for chunk in self._chunks(file, source):
-                if time and (chunk.has_optional_keys or chunk.find(time.name)):
-                    groups = self._groups(chunk, source) if self.schema.target.whole_groups else {}
-                    yield pa.record_batch({"time": time.read(chunk)} | groups).filter(chunk.usable)
+        for chunk in self.all_chunks(source):
+            if time and (chunk.has_optional_keys or chunk.find(time.name)):
+                groups = self._groups(chunk, source) if self.schema.target.whole_groups else {}
+                yield pa.record_batch({"time": time.read(chunk)} | groups).filter(chunk.usable)
 
     def has_labels(self, source: Source) -> bool:
         """Whether the first rows do."""
-        chunks = (chunk for file in self.files(source) for chunk in self._chunks(file, source))
-        return next((chunk.find(*self._labels) is not None for chunk in chunks), False)
+        return next((chunk.find(*self._labels) is not None for chunk in self.all_chunks(source)), False)
+
+    def all_chunks(self, source: Source) -> Iterator[Chunk]:
+        return (chunk for file in self.files(source) for chunk in self._chunks(file, source))
 
     def files(self, source: Source) -> Iterator[InputFile]:
         if (rows := source.rows) is None:
@@ -117,9 +112,8 @@ class RowReader:
             has_id = source._of_all_parts["has id"]
         for file in self.files(source):
             for chunk in self._checked(self._chunks(file, source), source):
-                columns = self._passed_on(chunk, source) | self._fields(
-                    chunk, {each.join: each.find(chunk) for each in matches}
-                )
+                columns = self._passed_on(chunk, source)
+                columns |= self._fields(chunk, {each.join: each.find(chunk) for each in matches})
                 has_id = not source.labelled and ROW_ID.find(chunk) is not None if has_id is None else has_id
                 if has_id:
                     columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
@@ -132,8 +126,7 @@ class RowReader:
 
     def _first_has_id(self, source: Source) -> bool:
         source.bad_rows.skip = True  # the part that has a bad row reports it
-        chunks = (chunk for file in self.files(source) for chunk in self._chunks(file, source))
-        return next((ROW_ID.find(chunk) is not None for chunk in chunks), False)
+        return next((ROW_ID.find(chunk) is not None for chunk in self.all_chunks(source)), False)
 
     def _groups(self, chunk: Chunk, source: Source) -> dict[str, np.ndarray]:
         """The parsed column `group`, if the schema has one."""

@@ -77,9 +77,6 @@ class SparseReader(RowReader):
                 columns |= schema.target.read(chunk, ["label"], training=source.purpose == "train")
             yield chunk, columns | self._groups(chunk, source)
 
-    def all_chunks(self, source: Source) -> Iterator[Chunk]:
-        return (chunk for file in self.files(source) for chunk in self._chunks(file, source))
-
     def _read(self, file: InputFile, source: Source, bad_rows: BadRows) -> Iterator[Chunk]:
         format: Any = self.schema.format
         for chunk in read_sparse(file, format, bad_rows=bad_rows, block_bytes=BLOCK_BYTES):

@@ -1,27 +1,35 @@
-"""`Features` as a recipe's preprocessor, and the hold-out rule that goes with it."""
+"""`Features` as a recipe's preprocessor, its hold-out rule, and what a run records of the rows that it has learnt."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import pyarrow as pa
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features
-from jagline.features._carrying import CARRIED_ROWS, HELD_OUT_ROWS
-from jagline.features._features import _LINEAGE as LINEAGE
-from jagline.features._features import FOLDER
+from jagline.features._features import FOLDER, LINEAGE, USE_OF_ROWS
 from jagline.features._joins import cache_inputs
-from jagline.features._learnt import ROW_KEYS, repeats
-from jagline.features._packing import EncodedRows
+from jagline.features._learnt import (
+    CARRIED_ROWS,
+    HELD_OUT_ROWS,
+    ROW_KEYS,
+    RowKeys,
+    keeping,
+    load_keys,
+    repeats,
+    save_keys,
+    still_held_out,
+)
+from jagline.features._packing import EncodedRows, StreamEncoder
 from jagline.features._saving import IDS, TABLE, VERSION
 from jagline.features._splits import Part, Picker
-from jagline.features._streaming import StreamEncoder
 from jagline.features._targets._target import tasks_of
 from jagline.features._timestamps import shown_moment
 from jagline.features.kinds import NotPlain
@@ -29,20 +37,18 @@ from jagline.formats._chunk import column_key
 from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._preprocessor import Dependencies, HoldOut, Preprocessor, Splits, announce_held_out, refuse_stores
-from jagline.pipeline._run_records import TRAINING_FILES
-from jagline.recipes._learnt_rows import are_training_files, checksums_of, learnt_by
+from jagline.pipeline._recipe import Data
+from jagline.pipeline._run_records import TRAINING_FILES, file_digests
 from jagline.recipes._stores import saved_folder
 from jagline.remote._cache import temporary_folder
-from jagline.util._files import link_or_copy
+from jagline.store._manifest import is_store
+from jagline.util._files import checksum, link_or_copy
 from jagline.util._messages import say
 from jagline.util._option_set import flag
 
 if TYPE_CHECKING:
     from jagline.formats._raw_input import Source
     from jagline.pipeline._recipe import Data
-
-# These options say how rows are used, and not how they are encoded, so they still apply with an inherited vocabulary.
-_USE_OF_ROWS = ("skip_bad_rows", "negative_rate", "valid_from", "test_from")
 
 
 class FeaturePreprocessor(Preprocessor):
@@ -203,7 +209,7 @@ class FeaturePreprocessor(Preprocessor):
         loaded, place = cls(cls.load(owner, None).features)._with_tables(options), owner.url or owner.path
         loaded._check_label(options, place)
         names = [
-            each.name for each in fields(FeatureOptions) if each.name not in (*_USE_OF_ROWS, "label", "task", "join")
+            each.name for each in fields(FeatureOptions) if each.name not in (*USE_OF_ROWS, "label", "task", "join")
         ]
         if given := [flag(name) for name in names if getattr(options, name) != getattr(FeatureOptions, name)]:
             say(f"not used: {', '.join(given)}. The columns and the vocabulary are those of {place}")
@@ -220,7 +226,7 @@ class FeaturePreprocessor(Preprocessor):
         fitted = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in settings.get("options", {}).items()
-            if name not in (*_USE_OF_ROWS, "feature_index")
+            if name not in (*USE_OF_ROWS, "feature_index")
         }
         return replace(
             options, **fitted | {"join": ()}, negative_rate=settings.get("negative_rate") or options.negative_rate
@@ -352,3 +358,52 @@ class FeatureHoldOut(HoldOut[FeaturePreprocessor]):
             for side in ["train", *self._sides]
         }
         return replace(packed, **stores), start
+
+
+# --- What a run records of its rows: those that its chain has learnt, and those that it has yet to.
+
+
+def learnt_by(run: jl.Run) -> list[RowKeys]:
+    """A sample for each run of its chain. A run that did not finish has not learnt its own rows."""
+    samples = load_keys(run.path)
+    return samples if not samples or run.finished else [*samples[:-1], RowKeys.joined([])]
+
+
+def are_training_files(run: jl.Run, paths: Sequence[str]) -> bool:
+    """Rows of few kinds cannot be told from a new day's, and an export has no keys. Their files can still be known."""
+    learnt = run.settings.get(TRAINING_FILES, ())
+    return bool(learnt and paths and run.finished) and set(file_digests(paths)) <= set(learnt)
+
+
+def given_stores(splits: Splits, data: Data) -> list[jl.Store]:
+    """The stores that have the keys of the training rows."""
+    return [jl.Store(path) for path in data.train if is_store(path)] or [splits.train]
+
+
+def records_for_run(features: Features, splits: Splits, data: Data) -> dict[str, Path]:
+    """The files for `Setup.files`. A resumed run has them already."""
+    if data.resumed:
+        return {}
+    train, earlier = splits.train, data.continued or data.init
+    given = given_stores(splits, data)
+    held_out = None if splits.valid is None or data.valid else splits.valid.path / HELD_OUT_ROWS
+    carried = train.path / CARRIED_ROWS
+
+    def build(folder: Path) -> None:
+        own = RowKeys.joined([keys for store in given for keys in load_keys(store.path)])
+        if len(train) < sum(map(len, given)) and "time" in train.schema:  # the later rows of a store were held out
+            latest = np.fmax.reduce([np.fmax.reduce(batch["time"].to_numpy()) for batch in train.batches(["time"])])
+            own = own.where(~(own.times > latest))
+        save_keys(folder / ROW_KEYS, [*(learnt_by(earlier) if earlier else ()), own])
+        waiting = still_held_out(features._encoder.reader, held_out, carried, train.metadata.get("waiting_after"))
+        with keeping(folder / HELD_OUT_ROWS) as keep:
+            for rows in waiting:
+                keep(rows)
+
+    sources = [held_out, carried, *(each.path / ROW_KEYS for each in (*given, earlier) if each is not None)]
+    settings = {"records": checksums_of(sources), "finished": earlier and earlier.finished}
+    return {path.name: path for path in sorted(cached_for(train, settings, build, what="its rows' keys").iterdir())}
+
+
+def checksums_of(files: Sequence[Path | None]) -> list[str | None]:
+    return [checksum(file) if file and file.exists() else None for file in files]

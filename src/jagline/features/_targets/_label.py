@@ -53,9 +53,9 @@ class Label(ABC):
         TASKS[cls.kind] = cls
 
     @classmethod
-    @abstractmethod
     def settle(cls, file: str, sample: ColumnSample, positive: str | None) -> Self:
         """From the column's first cells. Only a binary label is given the user's `--positive`."""
+        return cls(name=sample.name)
 
     @abstractmethod
     def parse(self, chunk: Chunk, name: str) -> Any:

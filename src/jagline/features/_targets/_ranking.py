@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from jagline.features._samples import ColumnSample
 from jagline.features._targets._binary import yes_or_no
 from jagline.features._targets._label import Label
-from jagline.features._targets._moments import Moments
+from jagline.features._targets._regression import Moments
 from jagline.formats._chunk import Chunk
 from jagline.util._blocks import blocks
 from jagline.util._errors import JaglineError
@@ -38,10 +37,6 @@ class Ranking(Label):
     deviation: float = 1.0
 
     kind, criterion, headline = "ranking", "ranking_loss", f"ndcg@{_DEPTH}"
-
-    @classmethod
-    def settle(cls, file: str, sample: ColumnSample, positive: str | None) -> Self:
-        return cls(name=sample.name)
 
     def parse(self, chunk: Chunk, name: str) -> np.ndarray:
         grades, is_word, ambiguous = chunk.parse_numbers(name)

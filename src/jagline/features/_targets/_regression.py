@@ -11,11 +11,12 @@ import numpy as np
 
 from jagline.features._samples import ColumnSample
 from jagline.features._targets._label import Label, listed
-from jagline.features._targets._moments import Moments, rounded
 from jagline.formats._chunk import Chunk
 from jagline.util._blocks import blocks
 from jagline.util._errors import JaglineError
 from jagline.util._scored import Block, Scored
+
+_DIGITS = 5
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +27,41 @@ _HEADROOM = 2  # with the log link, no prediction is above this many times the l
 _LOWEST_OUTPUT = -30
 _MOST_MEAN_ROOT = 0.99  # the loss is divided by what this leaves to 1
 _WIDEST_SIGNAL = 4
+
+
+class Moments:
+    """The labels' weighted mean and variance, which stay exact far from 0, and their range."""
+
+    def __init__(self) -> None:
+        self.weight = self.mean = self.squares = self.roots = 0.0
+        self.lowest, self.highest = math.inf, -math.inf
+
+    def add(self, cells: np.ndarray, weights: np.ndarray) -> None:
+        if (kept := ~np.isnan(cells) & (weights > 0)).any():
+            cells, weights, new = cells[kept].astype(float), weights[kept].astype(float), Moments()
+            new.weight, new.mean = weights.sum(), cells[0] + np.average(cells - cells[0], weights=weights)
+            new.squares, new.roots = (weights * (cells - new.mean) ** 2).sum(), (weights * np.abs(cells) ** 0.5).sum()
+            new.lowest, new.highest = cells.min(), cells.max()
+            self.merge(new)
+
+    def merge(self, other: Moments) -> None:
+        if other.weight:
+            share, gap = other.weight / (self.weight + other.weight), other.mean - self.mean
+            self.squares += other.squares + gap**2 * self.weight * share
+            self.weight += other.weight
+            self.mean += gap * share
+            self.roots += other.roots
+            self.lowest, self.highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+
+    def standard(self) -> tuple[float, float]:
+        """The mean and the deviation to standardise by. A constant gets a deviation that is small beside it."""
+        deviation = rounded(math.sqrt(self.squares / (self.weight or 1)) or 1e-3 * (abs(self.mean) or 1))
+        return round(float(self.mean), _DIGITS - math.floor(math.log10(deviation))), deviation
+
+
+def rounded(value: float) -> float:
+    """So that a fitted number does not depend on the pieces in which the rows were read."""
+    return float(f"{value:.{_DIGITS}g}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,9 +129,8 @@ class Regression(Label):
         return replace(fitted, link="log", mean_root=min(mean_root, _MOST_MEAN_ROOT)).grown(tally)
 
     def grown(self, tally: Moments) -> Self:
-        return (
-            replace(self, ceiling=max(self.ceiling, _HEADROOM * float(tally.highest))) if self.link == "log" else self
-        )
+        ceiling = max(self.ceiling, _HEADROOM * float(tally.highest))
+        return replace(self, ceiling=ceiling) if self.link == "log" else self
 
     def loss(self, outputs: Tensor, labels: Tensor, weights: Tensor | None, batch: Mapping[str, Any]) -> Tensor:
         """Half the deviance over that of the training labels' mean, so that the loss starts at 0.5."""

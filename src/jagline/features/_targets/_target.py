@@ -209,11 +209,9 @@ class Target:
 
     def metrics(self, outputs: Tensor, columns: Mapping[str, Any]) -> dict[str, float]:
         """For `fit`. With several labels: scores of them all, then each one's, as `auc_click`."""
-        given = list(columns)
+        given, outputs = list(columns), outputs if outputs.itemsize > 2 else outputs.float()
         arrays: Any = {name: np.asarray(columns[name]) for name in ("label", "weight", "group") if name in given}
-        scores = self._evaluate(
-            (outputs if outputs.itemsize > 2 else outputs.float()).numpy(), arrays.get, with_references=False
-        )
+        scores = self._evaluate(outputs.numpy(), arrays.get, with_references=False)
         return {name: float(score) for name, score in scores.items()}
 
     def decode(self, outputs: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from jagline.features import Features, FieldVectors, Layout, Statistics, StatisticsLookup
+from jagline.features._counts import countable_fields
 from jagline.features._field_vectors import table_rows_with_context
-from jagline.features._statistics._rows import countable_fields
 from jagline.features.kinds import Bucketed, NumberId, Time
 from jagline.nn._dropout import Dropout
 from jagline.recipes.ctr._options import Options

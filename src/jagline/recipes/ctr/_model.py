@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,13 +14,14 @@ from jagline.features import FieldVectors, Layout, Statistics, StatisticsLookup
 from jagline.features._encoder import CONTEXT
 from jagline.features._field_vectors import Turnover, entry_fields
 from jagline.nn._dropout import Dropout
-from jagline.recipes.ctr._buckets import MovedBuckets
 from jagline.recipes.ctr._ensemble import Ensemble, Inputs
-from jagline.recipes.ctr._options import Options, Revision
+from jagline.recipes.ctr._options import Options
 from jagline.util._option_set import widths
 
 Batch = Mapping[str, Any]
 _USUAL_ENTRIES = 16
+
+_LATEST_SHARE, _MOVED_SHARE = 0.25, 0.3
 
 
 class ClickModel(nn.Module):
@@ -27,6 +29,7 @@ class ClickModel(nn.Module):
 
     Args:
         options: With nothing left at None.
+        revision: See `revision_of`.
         shift: Added to the first label's logit outside training.
         statistics: They are projected to one more field of the deep part. An ensemble takes them as they are.
         inputs: For an ensemble.
@@ -39,7 +42,7 @@ class ClickModel(nn.Module):
         layout: Layout,
         tasks: int = 1,
         *,
-        revision: Revision = Revision(),
+        revision: int = 2,
         shift: float = 0,
         statistics: Statistics | None = None,
         inputs: Inputs | None = None,
@@ -136,14 +139,12 @@ def _statistics_field(layout: Layout, statistics: Statistics, dim: int) -> nn.Mo
     return nn.Sequential(StatisticsLookup(layout, statistics), projection)
 
 
-def _deep_part(options: Options, layout: Layout, tasks: int, revision: Revision, more_fields: int) -> nn.Module:
+def _deep_part(options: Options, layout: Layout, tasks: int, revision: int, more_fields: int) -> nn.Module:
     """A head, with the layers that feed it as its children: checkpoints name them `deep.vectors` and `deep.pool`."""
     dim, std = options.dim or 0, options.init_std or 0
     by_field, unpooled_fields = options.pooling == "field", layout.fields + more_fields - layout.indexed_fields
-    vectors = FieldVectors(
-        layout, dim, std=std, smooth=revision.curves and by_field, weighted=not options.ignore_values
-    )
-    pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision.curves)
+    vectors = FieldVectors(layout, dim, std=std, smooth=revision > 1 and by_field, weighted=not options.ignore_values)
+    pool = None if by_field else RowPool(options, layout.indexed_fields, scaled=revision > 1)
     fields, width = (layout.fields + more_fields, dim) if pool is None else (1, pool.width + unpooled_fields * dim)
     if options.has_own_model:
         head: nn.Module = OwnHead(options.model or "", fields, width, tasks)
@@ -331,3 +332,54 @@ def _hidden_layers(sizes: Sequence[int], options: Options) -> list[nn.Module]:
             layers.append(_BatchNorm(outputs))
         layers += [nn.ReLU(inplace=True), Dropout(options.dropout) if options.dropout else nn.Identity()]
     return layers
+
+
+class MovedBuckets(nn.Module):
+    """Moves rows from one bucket of a number to another, so that a bucket has enough rows to learn from.
+
+    It replaces a batch's table rows by those in `targets`: all of them, or in training alone a random `share`.
+    """
+
+    targets: Tensor
+
+    def __init__(self, targets: np.ndarray, share: float | None = None) -> None:
+        super().__init__()
+        self._share = share
+        self.register_buffer("targets", torch.tensor(targets), persistent=False)
+
+    @classmethod
+    def merged(cls, layout: Layout, most: int) -> Self | None:
+        """Neighbouring buckets share their middle one's row, so that a field has at most this many."""
+        if not (most and any(count > most for _, _, count in layout.buckets)):
+            return None
+        targets = _unmoved(layout)
+        for _, first, count in layout.buckets:
+            for run in np.array_split(targets[first : first + count], min(most, count)):
+                run[:] = run[len(run) // 2]
+        return cls(targets)
+
+    @classmethod
+    def to_latest(cls, layout: Layout, times: Sequence[int]) -> Self | None:
+        """Every future row falls in a time's last bucket, which must not learn the chance labels of a few rows."""
+        if not times:
+            return None
+        targets = _unmoved(layout)
+        for field, first, count in layout.buckets:
+            if field in times:
+                targets[first + int(count * (1 - _LATEST_SHARE)) : first + count] = first + count - 1
+        return cls(targets, _MOVED_SHARE)
+
+    def forward(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "index" not in batch or not (self._share is None or self.training):
+            return batch
+        ids = batch["index"].values
+        is_moved = (ids >= 0) & (ids < len(self.targets))
+        if self._share is not None:
+            is_moved &= torch.rand(len(ids), device=ids.device) < self._share
+        targets = self.targets.index_select(0, ids.clamp(0, len(self.targets) - 1)).to(ids.dtype)
+        own = {"index": batch["index"].with_values(torch.where(is_moved, targets, ids))}
+        return {**batch, **own} | ({CONTEXT: self(batch[CONTEXT])} if CONTEXT in batch else {})
+
+
+def _unmoved(layout: Layout) -> np.ndarray:
+    return np.arange(max(first + count for _, first, count in layout.buckets))

@@ -96,31 +96,13 @@ class Options(FeatureOptions, OptionSet):
         return MODELS.get(self.model or "", ModelKind("OwnHead"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Revision:
-    """What has changed in the model and its defaults between releases. A run keeps the revision that it began with.
+def revision_of(run: "Run | None") -> int:
+    """Of the model and its defaults. A run keeps the one that it began with, and jagline 0.1 began with 1.
 
-    Args:
-        curves: Neighbouring buckets learn together, and a pooled mean is scaled to the size of a sum.
-        adaptive: The batch size, the vectors' rate and the schedule adapt to the data.
-        best_by_loss: The kept model is the one with the lowest log loss, and not the highest AUC.
-        implied: The values of options that its runs did not record.
-        recorded: Input options whose default its runs recorded, which a resume must then match.
+    In 2, neighbouring buckets learn together, a pooled mean is scaled to the size of a sum, the batch size, the rates
+    and the schedule adapt to the data, and the kept model has the lowest log loss instead of the highest AUC.
     """
-
-    number: int = 2
-    curves: bool = True
-    adaptive: bool = True
-    best_by_loss: bool = True
-    implied: tuple[tuple[str, float], ...] = ()
-    recorded: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, run: "Run | None") -> "Revision":
-        if run is None or run.settings["setup"].get("revision", 1) > 1:
-            return cls()
-        implied = (("dropout", 0.0), ("embedding_l2", 0.0))
-        return cls(number=1, curves=False, adaptive=False, best_by_loss=False, implied=implied, recorded=("buckets",))
+    return 2 if run is None else run.settings["setup"].get("revision", 1)
 
 
 def unnamed_class_error(run: "Run", trained: str) -> JaglineError:

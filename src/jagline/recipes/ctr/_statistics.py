@@ -9,18 +9,18 @@ import numpy as np
 
 import jagline as jl
 from jagline.features import Features, Statistics
+from jagline.features._counts import TABLE_ROWS, countable_fields
 from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, repeats, save_keys
-from jagline.features._statistics._counts import TABLE_ROWS
-from jagline.features._statistics._rows import countable_fields
-from jagline.features._statistics._rules import fleeting_fields, pays
-from jagline.features._statistics._statistics import FILE
+from jagline.features._statistics import FILE
 from jagline.loading._derived import cached_for
 from jagline.recipes import Data, Splits
-from jagline.recipes._learnt_rows import are_training_files, given_stores
+from jagline.recipes._features import are_training_files, given_stores
 from jagline.recipes._stores import whole_column
 from jagline.recipes.ctr._options import Options
 from jagline.util._messages import say
 
+MOST_ROWS = 2_000_000  # with statistics by default: in a larger log, the ids' vectors have enough to learn from
+_MOST_TURNOVER = 0.2
 _SAME_ROWS = 0.5
 _HELD_OUT = "held-out-keys"  # a folder in a run, with the keys of the validation rows that its statistics count
 
@@ -51,7 +51,7 @@ def wants_statistics(options: Options, features: Features, rows: int, data: Data
     if data.training.shuffle_shards:
         say("no statistics of ids: they would read all the shards before the first step; --statistics keeps them")
         return False
-    if not pays(rows) or features.layout.table_rows > TABLE_ROWS:
+    if rows > MOST_ROWS or features.layout.table_rows > TABLE_ROWS:
         say(f"no statistics of ids: with {rows:,} rows they cost more than they give; --statistics keeps them")
         return False
     return True
@@ -82,7 +82,10 @@ def for_training(
         share = _share_counted(features, splits, data) if earlier else 0
         if earlier and data.init and share > _SAME_ROWS:  # which would otherwise count twice
             earlier, share = earlier._emptied(), 0
-        fleeting = [] if features._schema.time else fleeting_fields(turnover)
+        # Without times a row sees its id's later rows too, which misleads where later rows bring new ids.
+        fleeting = [
+            field for field, rate in enumerate(turnover) if rate >= _MOST_TURNOVER and not features._schema.time
+        ]
         statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0, without=fleeting)
     if not statistics.width:
         if not data.resumed:

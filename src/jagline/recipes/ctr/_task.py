@@ -30,10 +30,9 @@ from jagline.pipeline._scorer import Scorer
 from jagline.pipeline._streams import RawRows
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
-from jagline.recipes._features import FeaturePreprocessor
-from jagline.recipes._learnt_rows import are_training_files
+from jagline.recipes._features import FeaturePreprocessor, are_training_files
 from jagline.recipes.ctr._evaluation import as_table, as_users, joined, scores_by, stored_field, table_rows, user_field
-from jagline.recipes.ctr._options import Options, Revision, unnamed_class_error
+from jagline.recipes.ctr._options import Options, revision_of, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
 from jagline.util._messages import say
@@ -70,7 +69,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         self.features: Features = preprocessor.features
         self.target = self.features._schema.target  # without the shift for --negative-rate, which is in the model
         self.schema = self.target.schema
-        self.revision = Revision.of(run)
+        self.revision = revision_of(run)
         self.layout = replace(self.features.layout, turnover=())  # training settles its own
         self.buckets: int = run.settings["setup"].get("buckets", 0) if run else 0  # as `ClickModel` takes them
         self.statistics: Statistics | None = None  # in training; a run has its own

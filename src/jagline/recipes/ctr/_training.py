@@ -13,21 +13,20 @@ from torch import Tensor
 
 import jagline as jl
 from jagline.features import FeatureOptions, Features, Layout
+from jagline.features._counts import countable_fields, fields_with_hindsight
 from jagline.features._learnt import ROW_KEYS, load_keys, repeats
 from jagline.features._reader import label_matrix
-from jagline.features._statistics._rows import countable_fields, fields_with_hindsight
-from jagline.features._statistics._rules import pays
 from jagline.features._targets._binary import look_sampled
 from jagline.features._turnover import MOST_TURNOVER, observed
 from jagline.features.kinds._numbers import usual_buckets
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
 from jagline.recipes import Data, Setup, Splits, Training
-from jagline.recipes._learnt_rows import records_for_run
+from jagline.recipes._features import records_for_run
 from jagline.recipes.ctr._ensemble import RecentAverage
 from jagline.recipes.ctr._model import ClickModel
-from jagline.recipes.ctr._options import MODELS, Options, Revision, unnamed_class_error
-from jagline.recipes.ctr._statistics import for_training, wants_statistics
+from jagline.recipes.ctr._options import MODELS, Options, revision_of, unnamed_class_error
+from jagline.recipes.ctr._statistics import MOST_ROWS, for_training, wants_statistics
 from jagline.recipes.ctr._task import LOOK_SAMPLED, SCORING_BATCH, whole_log_weights
 from jagline.util._messages import say
 from jagline.util._option_set import flag
@@ -54,7 +53,7 @@ LARGEST_WHOLE = 1 << 20  # weights in the tables; above this, reading them all w
 def setup(task: Any, splits: Splits, data: Data) -> Setup:
     """`task` is a `ClickTask`, whose options this settles."""
     features, rows, chosen = task.features, len(splits.train), data.training
-    task.revision = Revision.of(data.earlier)
+    task.revision = revision_of(data.earlier)
     task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
     if turnover := _turnover(options, features, splits, data):
@@ -105,7 +104,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         parameter_groups=groups,
         new_rows=dict.fromkeys(grown_tables, features.new_rows) if grown_tables else {},
         files=records | statistics_files,
-        settings={"features": features.fingerprint, "revision": task.revision.number}
+        settings={"features": features.fingerprint, "revision": task.revision}
         | {name: value for name, value in recorded.items() if value},
         compile_on_gpu=features.layout.one_per_field
         and not (features.layout.history_items or features.target.whole_groups),
@@ -170,7 +169,7 @@ def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[A
     """The best model is chosen by the target's criterion, such as the log loss: AUC cannot tell true probabilities."""
     if valid is None:
         return []
-    if not task.revision.best_by_loss and data.resumed:
+    if task.revision == 1 and data.resumed:
         return ["auc", "logloss", *(["gauc"] if "group" in valid.schema else [])]
     for label, _, own, _ in task.features.target._by_label(*_labels_and_weights(valid, "validation")):
         if warning := label.validation_warning(own):
@@ -223,12 +222,13 @@ def settled(options: Options, features: Features, rows: int, data: Data) -> Opti
         "embedding_l2": min(_L2_TIMES_ROWS / rows, _STRONGEST_L2),
     } | dict(zip(("dim", "hidden", "dropout"), MODELS.get(model, MODELS["deep"]).sizes, strict=True))
     if earlier := data.earlier:
-        defaults |= dict(Revision.of(earlier).implied) | earlier.settings["options"]
+        unrecorded = {"dropout": 0.0, "embedding_l2": 0.0} if revision_of(earlier) == 1 else {}
+        defaults |= unrecorded | earlier.settings["options"]
         if options.model is None and ":" in defaults["model"]:
             raise unnamed_class_error(earlier, defaults["model"])
     members = defaults.pop("members", None) or (8 if rows <= _FEW_ROWS else 4)
     defaults |= {"members": members} if (options.model or defaults["model"]) == "ensemble" else {}
-    names = [*_MODEL_OPTIONS, *Revision.of(data.resumed).recorded]
+    names = _MODEL_OPTIONS + ["buckets"] * (revision_of(data.resumed) == 1)  # which recorded that default
     unset = [name for name in names if getattr(options, name) is None]
     if data.init and not data.resumed and options.model is None:
         unset += [name for name in _MODEL_OPTIONS if getattr(options, name) == getattr(Options, name)]
@@ -243,11 +243,8 @@ def default_model(options: Options, features: Features, rows: int) -> str:
     if options.pooling != "field":
         return "widedeep"
     has_columns = features._schema.format in ("table", "criteo") or features.layout.one_per_field
-    if (
-        has_columns
-        and not (options.batch_norm or features.layout.history_items)
-        and (pays(rows) or not countable_fields(features))
-    ):
+    is_large = rows > MOST_ROWS and countable_fields(features)
+    if has_columns and not (options.batch_norm or features.layout.history_items or is_large):
         return "ensemble"
     return "deepfm" if len(features.labels) == 1 else "mmoe"
 
@@ -262,17 +259,17 @@ def _check(options: Options, layout: Layout) -> None:
             say(f"not used: {flag(name)}, which is for --model {model}")
 
 
-def training_defaults(rows: int, revision: Revision, chosen: Training, *, validated: bool) -> Training:
+def training_defaults(rows: int, revision: int, chosen: Training, *, validated: bool) -> Training:
     """The rate falls on a plateau, except where the user chose the length or part of a schedule."""
     batch_exponent = math.log2(max(rows, 1)) / 2  # a batch has about the square root of the rows
-    if revision.adaptive and rows > 100_000:
+    if revision > 1 and rows > 100_000:
         batch_exponent += 1
     user_chose_schedule = any([chosen.epochs, chosen.steps, chosen.warmup, chosen.lr_changes, chosen.final_lr])
     return Training(
         optimizer="adagrad",
         lr=0.02,
         batch_size=min(4096, max(32, 2 ** round(batch_exponent))),
-        schedule="plateau" if revision.adaptive and validated and not user_chose_schedule else None,
+        schedule="plateau" if revision > 1 and validated and not user_chose_schedule else None,
         epochs=30,
         valid_every_epochs=0.5,
         valid_batch_size=SCORING_BATCH,
@@ -280,7 +277,7 @@ def training_defaults(rows: int, revision: Revision, chosen: Training, *, valida
     )
 
 
-def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Revision) -> list[dict[str, Any]]:
+def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: int) -> list[dict[str, Any]]:
     """Adagrad's parameter groups: one for each table, and one for the dense weights.
 
     Adagrad's first step on a table row has the full learning rate, however little is known about that id. An epsilon
@@ -288,7 +285,7 @@ def adagrad_groups(model: ClickModel, rate: float, batch_size: int, revision: Re
 
     With few fields there are few pairs, so each vector has more to learn, and gets a higher rate.
     """
-    factor = min(max(1, _MANY_FIELDS / model.layout.fields), _MOST_VECTOR_FACTOR) if revision.adaptive else 1
+    factor = min(max(1, _MANY_FIELDS / model.layout.fields), _MOST_VECTOR_FACTOR) if revision > 1 else 1
     tables = {module.weight: module is model.wide for module in model.modules() if isinstance(module, jl.Embedding)}
     groups: list[dict[str, Any]] = [
         {"params": [weight], "lr": rate * (_WIDE_FACTOR if wide else factor), "eps": 1 / batch_size}

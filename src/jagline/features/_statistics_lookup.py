@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from jagline.features._counts import NO_KEY, ONE, keys_of
 from jagline.features._encoder import Layout
 from jagline.features._field_vectors import table_rows_with_context
-from jagline.features._statistics._counts import NO_KEY, ONE, keys_of
-from jagline.features._statistics._statistics import COLUMN, Statistics
+from jagline.features._statistics import COLUMN, Statistics
 from jagline.util._errors import JaglineError
 
 _PRIMES = (1_632_899_959, 1_987_654_421)  # below 2^31, so that a remainder's square fits in an int64

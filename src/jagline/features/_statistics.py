@@ -1,4 +1,4 @@
-"""`Statistics`: fitting them, carrying them on to the next run, and their file."""
+"""`Statistics`: how often an id, or a pair of ids, came in training, and the mean of its labels."""
 
 from __future__ import annotations
 
@@ -12,19 +12,25 @@ import pyarrow as pa
 import safetensors.numpy
 import xxhash
 
+from jagline.features._counts import (
+    LEAST_ROWS,
+    NO_KEY,
+    TABLE_ROWS,
+    Counts,
+    Rows,
+    countable_fields,
+    fields_with_hindsight,
+    unseen_inputs,
+)
 from jagline.features._features import Features
 from jagline.features._learnt import ROW_KEYS, RowKeys, load_keys, own_keys, repeats, save_keys
-from jagline.features._statistics import _rules as rules
-from jagline.features._statistics._counts import NO_KEY, TABLE_ROWS, Counts
-from jagline.features._statistics._rows import Rows, countable_fields, fields_with_hindsight
-from jagline.features._statistics._unseen import unseen_inputs
 from jagline.features._vocabulary import FREE
 from jagline.loading._derived import AnyStore, cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.remote._copies import local_path
 from jagline.store._store import Store
 from jagline.util._errors import JaglineError
-from jagline.util._files import PathLike, checksum, explaining_os_errors, require_version
+from jagline.util._files import PathLike, explaining_os_errors, require_version
 
 FILE = "statistics.safetensors"
 COLUMN = "statistics"  # of the training rows
@@ -45,7 +51,7 @@ class Statistics:
     _counts: Counts
     _held_out: Counts | None = None  # apart, since validation must not see them and the next run counts them itself
     _unit: float = 1.0  # the weight that counts as one row
-    _least_rows: int = rules.LEAST_ROWS  # of a key that a model is told of
+    _least_rows: int = LEAST_ROWS  # of a key that a model is told of
     _latest: float = -np.inf  # the time of the latest row in `_counts`
     _since: float = -np.inf  # as `unseen_inputs` takes it
     _learnt: Sequence[RowKeys] = ()  # to tell rows that come again; the `ctr` recipe keeps its own
@@ -101,15 +107,14 @@ class Statistics:
         try:
             arrays = safetensors.numpy.load_file(path)
             require_version(path, "statistics", int(arrays["version"][0]), _VERSION)
+            held_out = Counts(arrays["held_out_keys"], arrays["held_out_sums"]) if "held_out_keys" in arrays else None
             unit, latest, since, least_rows = [*arrays["numbers"].tolist(), 0][:4]  # version 1 tells of every key
             return cls(
                 _terms=arrays["terms"],
                 _are_shares=arrays["are_shares"],
                 _vocabulary=arrays["vocabulary"].tobytes().decode(),
                 _counts=Counts(arrays["keys"], arrays["sums"]),
-                _held_out=Counts(arrays["held_out_keys"], arrays["held_out_sums"])
-                if "held_out_keys" in arrays
-                else None,
+                _held_out=held_out,
                 _unit=unit,
                 _least_rows=int(least_rows),
                 _latest=latest,
@@ -129,7 +134,11 @@ class Statistics:
         without: Sequence[int] = (),
     ) -> Statistics:
         """With `repeated`, the earlier statistics may have counted some of these rows. `without` are fields."""
-        _check_size(features)
+        if (size := features.layout.table_rows) > TABLE_ROWS:
+            raise JaglineError(
+                f"statistics need a table of at most {TABLE_ROWS:,} rows, and this one has {size:,}; train without "
+                "them, or with fewer ids"
+            )
 
         def count() -> Statistics:
             start = cls._first(features, train, without) if earlier is None else earlier._grown(features)
@@ -142,7 +151,7 @@ class Statistics:
 
         if isinstance(train, MemoryStore):
             return count()
-        settings = {"statistics": [_rules_digest(), features._identity, earlier and earlier._digest, repeated, without]}
+        settings = {"statistics": [_VERSION, features._identity, earlier and earlier._digest, repeated, without]}
         return cls._read(cached_for(train, settings, lambda folder: count().save(folder), what="its statistics") / FILE)
 
     @classmethod
@@ -150,7 +159,7 @@ class Statistics:
         """With the terms that suit these rows, and no counts yet."""
         terms, sums_per_key, unit = np.empty((0, 2), np.int64), 1, _mean_weight(train)
         if fields := [field for field in countable_fields(features) if field not in without]:
-            with Rows(features, train, fields, unit, rules.LEAST_ROWS) as rows:
+            with Rows(features, train, fields, unit, LEAST_ROWS) as rows:
                 terms, sums_per_key = rows.choose_terms(), rows.sums_per_key
         return cls(
             _terms=terms,
@@ -198,7 +207,7 @@ class Statistics:
 
         if not self.width:
             return train
-        rows = derived(train, "its rows with their statistics", batches, [_rules_digest(), self._digest])
+        rows = derived(train, "its rows with their statistics", batches, [_VERSION, self._digest])
         if isinstance(rows, MemoryStore):
             rows.metadata.update(train.metadata)
         return rows
@@ -227,19 +236,6 @@ class Statistics:
         for array in (self._terms, *self._counts):
             digest.update(np.ascontiguousarray(array).ravel().data)
         return digest.hexdigest()
-
-
-def _rules_digest() -> str:
-    """For the cache's keys, so that an edit to the rules takes effect."""
-    return checksum(Path(rules.__file__))
-
-
-def _check_size(features: Features) -> None:
-    if features.layout.table_rows > TABLE_ROWS:
-        raise JaglineError(
-            f"statistics need a table of at most {TABLE_ROWS:,} rows, and this one has {features.layout.table_rows:,}; "
-            "train without them, or with fewer ids"
-        )
 
 
 def _mean_weight(store: Store | MemoryStore) -> float:
