@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jagline as jl
 from jagline.features import Features
 
 
@@ -53,20 +54,21 @@ def test_ordinary_days_pass(monday):
 )
 @pytest.mark.filterwarnings("ignore:.*has the same")
 def test_a_broken_day_is_named_and_the_next_ordinary_one_passes(monday, column, damage, said):
-    tuesday = monday.grow(damage(day(1)))
+    tuesday = monday.grow(damage(day(1)), accept="shifted")
     (sentence,) = tuesday.changes["broken"]
     assert said in sentence and column in tuesday.changes["shifted"]
     wednesday = tuesday.grow(day(2))
     assert "broken" not in wednesday.changes
-    assert column != "click" or "broken" in wednesday.grow(damage(day(3))).changes
+    assert column != "click" or "broken" in wednesday.grow(damage(day(3)), accept="shifted").changes
 
 
 def test_half_of_few_clicks_lost_in_a_large_log_is_broken():
     features = Features.fit(day(0, 40_000, 0.01)[["click", "user"]])
     assert "broken" not in features.grow(day(1, 40_000, 0.011)[["click", "user"]]).changes
-    assert "broken" in features.grow(day(1, 40_000, 0.005)[["click", "user"]]).changes
+    with pytest.raises(jl.JaglineError, match=r"look broken: the mean of click .* accept='shifted'"):
+        features.grow(day(1, 40_000, 0.005)[["click", "user"]])
 
 
 def test_a_column_that_is_new_every_day_is_refused_once_if_the_rows_have_no_order():
-    tuesday = Features.fit(day(0).sample(frac=1, random_state=0)).grow(day(1))
+    tuesday = Features.fit(day(0).sample(frac=1, random_state=0)).grow(day(1), accept="shifted")
     assert "known session" in tuesday.changes["broken"][0] and "broken" not in tuesday.grow(day(2)).changes

@@ -169,6 +169,33 @@ def test_exports_need_only_the_keys(runs, tmp_path):
     assert (kept.name, kept.keys.null_count) == ("newer.jsonl", 65)
 
 
+def test_an_export_holds_only_the_model_s_inputs_of_its_tables(runs, tmp_path, command):
+    users = USERS.assign(city=USERS.city.mask(USERS.user > 66, "Secret Street " + USERS.user.astype(str)))
+    jl.export(runs[0], "served", join=users)
+    tables = [SideTable.load(file) for file in sorted(tmp_path.glob("served/preprocessing/features/join-*"))]
+    assert not any("string" in str(cells.type) for table in tables for cells in table.columns.values())
+    assert len(set(tables[0].columns["city (categorical)"][-3:].to_pylist())) == 1  # all unknown to the model
+    edges = next(each.edges for each in Features.load("served")._schema.fields if each.name == "age")
+    assert set(tables[0].columns["age (numeric)"].to_pylist()) <= {-np.inf, *edges}
+
+    served, run = jl.load("served"), jl.load(runs[0], join=users)
+    rows = pd.concat([NEW_ROWS, LOG.drop(columns="click")[:50].assign(user=range(20, 70))])
+    for given in (rows, *[rows.to_dict("records")] * 2, rows.assign(city=["Rome", ""] * 27 + [""], tags="a|b")):
+        np.testing.assert_allclose(served.predict(given)["score"], run.predict(given)["score"], atol=1e-6)
+    assert "give that table to --join" in command("eval", "served", "next.csv", "--by", "city", status=2).err
+    by_city = command("eval", "served", "next.csv", "--by", "city", "--join", "users.csv", "--json").json["by"]
+    assert by_city.keys() == {"", "Oslo", "Rome"}
+    with pytest.raises(jl.JaglineError, match="with_tables"):
+        Features.load("served").grow(LOG)
+
+
+def test_an_export_keeps_the_groups_of_a_table_without_their_names():
+    run = jl.train("ctr", train="log.csv", join="users.csv", group="city", out="run", hidden="8", steps=3)
+    jl.export(run, "served")
+    assert jl.load("served").evaluate("next.csv")["gauc"] == pytest.approx(jl.load(run).evaluate("next.csv")["gauc"])
+    assert "Oslo" not in str(Features.load("served")._schema.joins[0].table.columns["city"].to_pylist())
+
+
 def test_dates_are_keys_whether_typed_or_text():
     days = (np.datetime64("2024-05-01") + np.arange(20)).astype(str)
     weather = pd.DataFrame({"day": days, "rain": np.arange(20) / 7})

@@ -52,9 +52,13 @@ def by_dict(features, statistics, seen, asked, unit=1.0):
     for own, row in zip(keys(seen), seen.to_dict("records"), strict=True):
         values = np.array([row[name] for name in labels])
         for key in ["all", *filter(None, own)]:
-            sums[key] += np.r_[1, np.nan_to_num(values), ~np.isnan(values)] * row.get("w", 1) / unit
+            sums[key] += np.r_[1, np.r_[np.nan_to_num(values), ~np.isnan(values)] * row.get("w", 1) / unit]
     shares, whole = np.ones(len(labels), bool), sums["all"][1:].reshape(2, -1)
     priors = rules.priors_from(*whole, shares)
+    user = features.fields.index("user")
+    sums = defaultdict(
+        sums.default_factory, {k: own for k, own in sums.items() if own[0] >= 3 or user not in (*k,)[:2]}
+    )
     each = (sums[key] for own in keys(asked) for key in own)
     inputs = [rules.inputs_from(own[0], *own[1:].reshape(2, -1), priors, shares) for own in each]
     return torch.tensor(np.array(inputs)).float().view(len(asked), -1)
@@ -110,6 +114,44 @@ def test_a_label_changes_no_input_of_its_own_row_of_its_copies_or_of_an_earlier_
         assert differs.any() and not differs[[row, 600 + row]].any()
         if days and days[1]:
             assert not differs[train["time"] <= train["time"][row]].any()
+
+
+@pytest.mark.parametrize("weight", [None, "w"])
+def test_a_lookup_holds_nothing_of_a_person_s_pair_that_came_once_however_heavy_its_row(weight):
+    train = log().assign(w=[100.0, *[1.0] * 599]).drop(columns="price" if weight else ["price", "w"])
+    train.loc[(train["user"] == "u1") & (train["item"] == "i1"), "item"] = "i2"
+    tables = []
+    for item in ("i1", "i2"):
+        train.loc[0, ["user", "item"]] = "u1", item
+        features = Features.fit(train, weight=weight)
+        statistics = fitted(features, train)[0]
+        tables.append(looked_up(features, statistics, pd.DataFrame({"user": ["u1"], "item": "i1"})).view(-1, 2))
+        sizes = [train.groupby(columns).size() for columns in ("user", "item", ["user", "item"])]
+        wanted = 1 + sum((each >= rules.LEAST_ROWS).sum() for each in sizes)
+        assert len(StatisticsLookup(features.layout, statistics).keys) == wanted
+    assert all(table[:2].all() and not table[2].any() for table in tables)
+
+
+def visits(rows=3000):
+    """In the order of time. The label is whether the patient comes again."""
+    frame = log(rows).drop(columns="price")
+    frame["user"] = [f"u{n}" for n in np.random.default_rng(0).integers(rows // 2, size=rows)]
+    return frame.assign(click=frame.duplicated("user", keep="last").astype(int))
+
+
+@pytest.mark.parametrize(
+    ("frame", "left_out"),
+    [
+        (visits(), True),
+        (visits().sort_values("user", kind="stable"), True),
+        (visits().assign(click=log(3000)["click"]), False),
+        (visits().assign(click=log(3000)["click"]).sort_values("click", kind="stable"), False),
+    ],
+)
+def test_without_times_a_column_has_no_statistics_if_the_label_is_whether_it_comes_again(frame, left_out):
+    features = Features.fit(frame)
+    counted = {features.fields[field] for field in fitted(features, frame)[0]._terms.ravel()}
+    assert counted == ({"item"} if left_out else {"item", "user"})
 
 
 def test_in_ranking_a_row_sees_no_grade_of_its_group():

@@ -93,3 +93,13 @@ def test_with_shuffled_labels_there_is_nothing_to_learn_even_from_rows_that_come
         assert abs(run.metrics["auc"] - 0.5) < 0.1 and np.mean(losses[-10:]) > 0.68
         earlier = {"continue_from": run, "accept": "repeated"}
     assert rows_counted(jl.train("ctr", **how, init=run, out=tmp_path / "tuned"))[1] == 2000
+
+
+def test_a_random_hold_out_is_not_told_that_its_patients_come_again(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"patient_id": rng.integers(3000, size=4000), "ward": rng.choice(list("abc"), 4000)})
+    how = {"batch_size": 200, "hidden": "8", "members": 1, "epochs": 4, "patience": 4}
+    frame.assign(label=frame.duplicated("patient_id", keep="last")).to_csv(tmp_path / "visits.csv", index=False)
+    run = jl.train("ctr", train=tmp_path / "visits.csv", out=tmp_path / "run", **how)
+    assert "no statistics and no vectors of patient_id" in capsys.readouterr().err
+    assert run.metrics["logloss"] > 0.66 and np.ptp(jl.load(run)(frame)["score"]) < 0.1

@@ -78,9 +78,28 @@ def test_a_negative_rate_gives_the_whole_logs_probabilities_for_every_task(train
     assert run.metrics["calibration_error_click"] < 0.015  # on held-out rows, whose negatives were sampled too
 
 
+def test_files_that_were_cut_from_the_sampled_log_score_as_the_whole_log(tmp_path, command):
+    rng, whole = np.random.default_rng(0), {}
+    for name in ("train", "valid", "test"):
+        shop = rng.integers(2, size=10_000)
+        whole[name] = frame = pd.DataFrame({"shop": shop, "click": rng.random(10_000) < np.array([0.02, 0.1])[shop]})
+        frame[frame["click"] | (rng.random(10_000) < 0.1)].to_csv(tmp_path / f"{name}.csv", index=False)
+    files = {name: tmp_path / f"{name}.csv" for name in whole}
+    run = jl.train("ctr", **files, negative_rate=0.1, out=tmp_path / "run", epochs=2, **SMALL)
+    model, wanted = jl.load(run), pytest.approx(whole["test"]["click"].mean(), abs=0.01)
+    assert run.metrics["calibration_error"] < 0.03
+    assert [model.evaluate(*rows)["mean_label"] for rows in ((), [files["test"]], [whole["test"]])] == [wanted] * 3
+    assert model.evaluate(whole["test"])["mean_label"] == pytest.approx(whole["test"]["click"].mean())
+    assert command("eval", run.path, files["test"], "--unsampled", "--json").json["mean_label"] > 0.3
+
+    target = Features.fit(files["train"], negative_rate=0.1).target  # for a model of one's own
+    assert target.decode(np.zeros(1))["score"][0] == pytest.approx(1 / 11)
+    assert target.decode_tensor(torch.zeros(1)).item() == pytest.approx(1 / 11)
+
+
 def test_weighted_scores_and_loss_equal_scikit_learns(full):
     run, frame = full
-    model = jl.load(run)
+    model = jl.load(run, unsampled=True)
     scores, predicted, sums = model.evaluate(frame), model(frame), []
     for label in ("click", "buy"):
         given = frame[label].notna().to_numpy()

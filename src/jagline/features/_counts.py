@@ -5,6 +5,7 @@ A term is one field or a pair of fields, and a key is one of its values. A singl
 
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import combinations
@@ -19,6 +20,7 @@ from jagline.features._reader import label_matrix
 from jagline.features._splits import content_of
 from jagline.features._timestamps import DAY
 from jagline.features.kinds import IdField
+from jagline.formats._chunk import column_key
 from jagline.formats._keys import KeyCounts, KeyIndex, hash_integers
 from jagline.loading._memory_store import MemoryStore
 from jagline.remote._cache import temporary_folder
@@ -26,7 +28,12 @@ from jagline.store._store import Store
 from jagline.util._files import explaining_os_errors
 
 _FOLDS = 10
-LEAST_ROWS = 3  # of a key that a model is told of: the mean label of one row is that row's own
+LEAST_ROWS = 3  # of a person's key that a model is told of, since the mean label of one row is that row's own
+_NAME_OF_PERSON = re.compile(
+    r"(^(uid|ip|phone)|user|customer|visitor|member|reviewer|client|account|student|patient|person|player|buyer"
+    r"|subscriber|employee|viewer|email|cookie|session|device(?=id|ip))"
+    r"(id|ip|idx|key|name|no|nbr|num|number|hash|uuid|address)?$"
+)
 _MOST_KEYS, _MOST_SUMS, _MOST_INPUTS = 1 << 22, 1 << 24, 1024  # a key has room for 512 terms
 _MOST_SINGLES, _MOST_PAIRED = 64, 10
 _MOST_DISTINCT = 0.9  # keys for each row: a key that is nearly unique is hardly ever met again
@@ -57,6 +64,17 @@ def countable_fields(features: Features) -> list[int]:
     """The numbers of the fields that a term may have: those with one id in each row."""
     fields = enumerate(features._schema.indexed)
     return [number for number, each in fields if isinstance(each, IdField) and not each.is_list]
+
+
+def fields_of_people(features: Features) -> np.ndarray:
+    """The countable fields that are named for a person. Hiding the rare keys of all fields would cost too much."""
+    names = {field: column_key(features.field_columns[field]) for field in countable_fields(features)}
+    return np.array([field for field, name in names.items() if _NAME_OF_PERSON.search(name)], np.int64)
+
+
+def least_rows(terms: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """For each term, the sum of rows from which a model is told of a key."""
+    return np.isin(terms, people).any(1) * LEAST_ROWS * ONE
 
 
 def inputs_from(
@@ -90,8 +108,8 @@ def keys_of(first: Any, second: Any, term: Any) -> Any:
 class Counts(NamedTuple):
     """Keys in ascending order, and their sums. The first key is `NO_KEY`, which holds the sums of all rows.
 
-    `sums` is int64 [sums, keys]: the number of rows, then each signal's weighted sum and, if rows have weights or
-    may lack a label, for each signal the weight of the rows that have it.
+    `sums` is int64 [sums, keys]: the rows' count, then each signal's weighted sum and, where that can differ from the
+    count, for each signal the weight of the rows that have it.
     """
 
     keys: np.ndarray
@@ -131,8 +149,8 @@ class Counts(NamedTuple):
             np.add.at(sums, places.ravel(), own.repeat(places.shape[1]))
         self.sums[:, 0] = of_all_rows
 
-    def inputs(self, places: np.ndarray, are_shares: np.ndarray, least_rows: int) -> np.ndarray:
-        """What the model gets for the keys at these places, on a further axis. Place 0 and rare keys give zeros."""
+    def inputs(self, places: np.ndarray, are_shares: np.ndarray, least: np.ndarray | int = 0) -> np.ndarray:
+        """What the model gets for the keys at these places, on a further axis. Place 0 or too few rows give zeros."""
 
         def signals(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             totals, weights = np.split(sums[1:], [len(are_shares)])
@@ -140,37 +158,43 @@ class Counts(NamedTuple):
 
         priors = priors_from(*signals(self.sums[:, 0] / ONE), are_shares)
         sums = self.sums.take(places, axis=1)
-        sums = sums * (((places > 0) & (sums[0] >= least_rows * ONE)) / ONE)
+        sums = sums * (((places > 0) & (sums[0] >= least)) / ONE)
         return np.stack(inputs_from(sums[0], *signals(sums), priors, are_shares), axis=-1, dtype=np.float32)
 
 
-def fields_with_hindsight(features: Features, store: Store | MemoryStore) -> list[int]:
+def fields_with_hindsight(features: Features, store: Store | MemoryStore) -> dict[int, bool]:
     """The fields whose labels tell whether the id comes again, going by the order of rows that have no times.
 
     An id's last row then differs from the one before it. Counts that include an id's later rows would give that away.
+    True means that ids with one row differ in the same way, so that even being in the vocabulary gives it away.
     """
     fields, first, start, batches = countable_fields(features), len(store) - _ROWS_COMPARED, 0, []
     for batch in store.batches() if fields and features._schema.time is None else ():
         if (start := start + len(batch)) > first:
             batches.append(batch[max(0, first - start + len(batch)) :])
     if not batches:
-        return []
+        return {}
     rows = pa.concat_batches(batches)
     signals = features.target.signals(label_matrix(rows))[:, 0].astype(float)
     signals = np.nan_to_num(signals, nan=np.nansum(signals) / max(1, np.isfinite(signals).sum()))
     # Each is taken relative to its neighbours, so that labels which drift, or a file sorted by label, show nothing.
     signals = np.concatenate([part - part.mean() for part in np.array_split(signals, min(_STRETCHES, len(rows)))])
-    found, table_rows = [], features._encoder.rows_by_field(rows)
+    found, table_rows, least = {}, features._encoder.rows_by_field(rows), _LEAST_GAP * signals.std()
     for field in fields:
         order = np.argsort(table_rows[field], kind="stable")
-        ids = table_rows[field][order]
-        is_last = np.diff(ids, append=-1) != 0
-        ends = np.flatnonzero(is_last & (np.diff(ids, prepend=-1) == 0) & (ids >= features._encoder.first_id_row))
-        if len(gaps := signals[order[ends]] - signals[order[ends - 1]]) >= _FEWEST_IDS:
-            by_chance = _DEVIATIONS * math.sqrt(np.square(gaps).mean() / len(gaps))
-            if abs(gaps.mean()) > max(by_chance, _LEAST_GAP * signals.std()):
-                found.append(field)
+        ids, own = table_rows[field][order], signals[order]
+        is_first, is_last = np.diff(ids, prepend=-1) != 0, np.diff(ids, append=-1) != 0
+        ends = np.flatnonzero(is_last & ~is_first & (ids >= features._encoder.first_id_row))
+        if abs(gap := _clear_mean(own[ends] - own[ends - 1])) > least:
+            is_alone = (is_first & is_last) | (ids == 2 * field + 1)
+            found[field] = bool(_clear_mean(own[is_alone] - own[ends - 1].mean()) / gap > 0.5)
     return found
+
+
+def _clear_mean(values: np.ndarray) -> float:
+    """Their mean, or 0 if chance explains it."""
+    is_clear = len(values) >= _FEWEST_IDS and values.sum() ** 2 > _DEVIATIONS**2 * np.square(values).sum()
+    return float(values.mean()) if is_clear else 0.0
 
 
 class Rows(ExitStack):
@@ -179,19 +203,19 @@ class Rows(ExitStack):
     Args:
         fields: The numbers of the fields to keep, in ascending order.
         unit: The weight that counts as one row.
-        least_rows: Of a key that a model is told of. With 0, as in version 1, a row counts by its weight.
+        people: As `fields_of_people`. If there are any, a row counts as one whatever its weight.
 
     Attributes:
         times: NaN where a row has none.
     """
 
     def __init__(
-        self, features: Features, store: Store | MemoryStore, fields: Sequence[int], unit: float, least_rows: int
+        self, features: Features, store: Store | MemoryStore, fields: Sequence[int], unit: float, people: np.ndarray
     ) -> None:
         super().__init__()
         self._features, self._store, self._fields, self._unit = features, store, np.array(fields), unit
-        self.least_rows, signals = least_rows, len(features.target.signals_are_shares)
-        has_weights = len(features.labels) > 1 or (least_rows and features._schema.weight)
+        self.people, signals = people, len(features.target.signals_are_shares)
+        has_weights = len(features.labels) > 1 or (len(people) and features._schema.weight)
         self.sums_per_key = 1 + signals * (2 if has_weights else 1)
         self._cells = self.array(np.int32, len(fields))
         self._amounts, self.times = self.array(np.int64, self.sums_per_key), self.array(np.float64)
@@ -291,7 +315,7 @@ class Rows(ExitStack):
         amounts = np.hstack([np.ones((len(batch), 1)), np.nan_to_num(signals), ~np.isnan(signals)])
         weights = batch["weight"].to_numpy()[:, None] if "weight" in batch.schema.names else 1
         amounts = np.rint(amounts[:, : self.sums_per_key] * weights * (ONE / self._unit))
-        if self.least_rows:  # one heavy row is still one row
+        if len(self.people):  # one heavy row is still one row
             amounts[:, 0] = ONE * (amounts[:, 0] > 0)
         return amounts
 
@@ -348,7 +372,7 @@ def unseen_inputs(
     @np.errstate(invalid="ignore", divide="ignore")  # a resume on other rows has wrong sums, and `fit` then refuses it
     def show(sums: np.ndarray, part: int) -> None:
         for some in rows_of(part):
-            inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares, rows.least_rows)
+            inputs[some] = Counts(counts.keys, sums).inputs(places[some], are_shares, least_rows(terms, rows.people))
 
     seen = counts.sums - sums_of(blocks) if folds and since == -np.inf else sums_of(folds)
     for fold in folds:

@@ -19,6 +19,7 @@ from jagline.features._counts import (
     Counts,
     Rows,
     countable_fields,
+    fields_of_people,
     fields_with_hindsight,
     unseen_inputs,
 )
@@ -48,10 +49,10 @@ class Statistics:
     _terms: np.ndarray  # [terms, 2] field numbers
     _are_shares: np.ndarray  # for each of the target's signals
     _vocabulary: str  # the digest of the table whose rows the keys are made of
+    _people: np.ndarray  # the fields whose rare keys a model is not told of
     _counts: Counts
     _held_out: Counts | None = None  # apart, since validation must not see them and the next run counts them itself
     _unit: float = 1.0  # the weight that counts as one row
-    _least_rows: int = LEAST_ROWS  # of a key that a model is told of
     _latest: float = -np.inf  # the time of the latest row in `_counts`
     _since: float = -np.inf  # as `unseen_inputs` takes it
     _learnt: Sequence[RowKeys] = ()  # to tell rows that come again; the `ctr` recipe keeps its own
@@ -71,7 +72,7 @@ class Statistics:
         if "label" not in train.schema:
             raise JaglineError(f"statistics are fitted on the training rows, and these lack {features.labels[0]}")
         learnt = earlier._learnt if earlier else ()
-        repeated, without = bool(repeats(features, train, learnt)), fields_with_hindsight(features, train)
+        repeated, without = bool(repeats(features, train, learnt)), list(fields_with_hindsight(features, train))
         statistics = cls._counted(features, train, earlier, repeated=repeated, without=without)
         statistics = replace(statistics, _learnt=[*learnt, own_keys(train)])
         return statistics, statistics._training_rows(features, train)
@@ -85,7 +86,8 @@ class Statistics:
         """Add `statistics.safetensors` and `row-keys.safetensors` to a folder."""
         arrays = {"version": np.array([_VERSION]), "terms": self._terms, "are_shares": self._are_shares}
         arrays["vocabulary"] = np.frombuffer(self._vocabulary.encode(), np.uint8)
-        arrays["numbers"] = np.array([self._unit, self._latest, self._since, self._least_rows])
+        arrays["numbers"] = np.array([self._unit, self._latest, self._since])
+        arrays["people"] = self._people
         for prefix, counts in (("", self._counts), ("held_out_", self._held_out)):
             arrays |= {prefix + name: each for name, each in counts._asdict().items()} if counts else {}
         with explaining_os_errors(f"write {Path(folder, FILE)}"):
@@ -108,7 +110,7 @@ class Statistics:
             arrays = safetensors.numpy.load_file(path)
             require_version(path, "statistics", int(arrays["version"][0]), _VERSION)
             held_out = Counts(arrays["held_out_keys"], arrays["held_out_sums"]) if "held_out_keys" in arrays else None
-            unit, latest, since, least_rows = [*arrays["numbers"].tolist(), 0][:4]  # version 1 tells of every key
+            unit, latest, since = arrays["numbers"].tolist()
             return cls(
                 _terms=arrays["terms"],
                 _are_shares=arrays["are_shares"],
@@ -116,7 +118,7 @@ class Statistics:
                 _counts=Counts(arrays["keys"], arrays["sums"]),
                 _held_out=held_out,
                 _unit=unit,
-                _least_rows=int(least_rows),
+                _people=arrays.get("people", np.empty(0, np.int64)),  # which version 1 lacks
                 _latest=latest,
                 _since=since,
             )
@@ -157,12 +159,14 @@ class Statistics:
     @classmethod
     def _first(cls, features: Features, train: Store | MemoryStore, without: Sequence[int]) -> Statistics:
         """With the terms that suit these rows, and no counts yet."""
-        terms, sums_per_key, unit = np.empty((0, 2), np.int64), 1, _mean_weight(train)
+        terms, sums_per_key = np.empty((0, 2), np.int64), 1
+        unit, people = _mean_weight(train), fields_of_people(features)
         if fields := [field for field in countable_fields(features) if field not in without]:
-            with Rows(features, train, fields, unit, LEAST_ROWS) as rows:
+            with Rows(features, train, fields, unit, people) as rows:
                 terms, sums_per_key = rows.choose_terms(), rows.sums_per_key
         return cls(
             _terms=terms,
+            _people=people,
             _are_shares=np.asarray(features.target.signals_are_shares, bool),
             _vocabulary=features._lineage[-1],
             _counts=Counts.empty(np.array([NO_KEY]), sums_per_key),
@@ -188,10 +192,12 @@ class Statistics:
         counts = Counts.empty(np.array([NO_KEY]), len(self._counts.sums))
         return replace(self, _counts=counts, _held_out=None, _latest=-np.inf)
 
-    def _description(self) -> str:
+    def _description(self, features: Features) -> str:
         singles = int((self._terms[:, 0] == self._terms[:, 1]).sum())
         pairs, keys = len(self._terms) - singles, len(self._counts.keys) - 1
-        return f"statistics of ids: {keys:,} values of single columns ({singles}) and of pairs ({pairs})"
+        people = ", ".join(features.fields[field] for field in np.intersect1d(self._people, self._terms))
+        hidden = f"; those with {people} count from {LEAST_ROWS} rows on" if people else ""
+        return f"statistics of ids: {keys:,} values of single columns ({singles}) and of pairs ({pairs}){hidden}"
 
     def _training_rows(self, features: Features, train: AnyStore) -> AnyStore:
         """The rows that were counted last, with their column."""
@@ -226,14 +232,13 @@ class Statistics:
         return self._counts if self._held_out is None else self._counts.plus(self._held_out).within_budget()
 
     def _rows(self, features: Features, store: Store | MemoryStore) -> Rows:
-        return Rows(features, store, np.unique(self._terms).tolist(), self._unit, self._least_rows)
+        return Rows(features, store, np.unique(self._terms).tolist(), self._unit, self._people)
 
     @property
     def _digest(self) -> str:
         """Of all but the held-out rows."""
-        settings = [self._vocabulary, self._unit, self._latest, self._since, self._least_rows]
-        digest = xxhash.xxh3_128(repr(settings).encode())
-        for array in (self._terms, *self._counts):
+        digest = xxhash.xxh3_128(repr([self._vocabulary, self._unit, self._latest, self._since]).encode())
+        for array in (self._terms, self._people, *self._counts):
             digest.update(np.ascontiguousarray(array).ravel().data)
         return digest.hexdigest()
 

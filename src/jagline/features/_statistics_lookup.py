@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jagline.features._counts import NO_KEY, ONE, keys_of
+from jagline.features._counts import NO_KEY, TABLE_ROWS, keys_of, least_rows
 from jagline.features._encoder import Layout
 from jagline.features._field_vectors import table_rows_with_context
 from jagline.features._statistics import COLUMN, Statistics
@@ -22,7 +22,7 @@ class StatisticsLookup(nn.Module):
     """Turns a batch of `Features` into its statistics: [rows, statistics.width], of about unit scale.
 
     For each column or pair, these are the log of the count and the smoothed mean labels, less the mean of all rows.
-    All are 0 for a value that training hardly met. In training mode, it takes the rows that `Statistics.fit` gave.
+    All are 0 for a value that training did not meet. In training mode, it takes the rows that `Statistics.fit` gave.
     The tables are no part of the `state_dict`, so save the `Statistics` beside the weights.
 
     Args:
@@ -43,12 +43,13 @@ class StatisticsLookup(nn.Module):
             raise JaglineError("these statistics were fitted with other features, so their ids mean nothing here")
         self.layout, self.width = layout, statistics.width
         counts, (firsts, seconds) = statistics._all_counts(), statistics._terms.T
-        # An export holds these tables, and a rare key would tell of a single row even by being there.
-        counts = counts.where((counts.sums[0] >= statistics._least_rows * ONE) | (counts.keys == NO_KEY))
+        if self.width:  # an export holds these tables, and a person's rare key would tell of a row by being there
+            least = least_rows(statistics._terms, statistics._people)[counts.keys // TABLE_ROWS**2]
+            counts = counts.where((counts.sums[0] >= least) | (counts.keys == NO_KEY))
         pieces = np.split(np.arange(len(counts.keys)), range(_KEYS_AT_ONCE, len(counts.keys), _KEYS_AT_ONCE))
         arrays = {"firsts": firsts, "seconds": seconds, "terms": np.arange(len(firsts)), "primes": np.array(_PRIMES)}
         if self.width:
-            inputs = np.concatenate([counts.inputs(places, statistics._are_shares, 0) for places in pieces])
+            inputs = np.concatenate([counts.inputs(places, statistics._are_shares) for places in pieces])
             arrays |= {"slots": _cuckoo_table(counts.keys), "keys": counts.keys, "inputs": inputs}
         for name, array in arrays.items():
             self.register_buffer(name, torch.from_numpy(array.copy()), persistent=False)

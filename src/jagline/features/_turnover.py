@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from jagline.features._encoder import Encoder
 from jagline.store._store import Store
 
-_LEAST, MOST_TURNOVER = 0.03, 0.5  # with more hidden, the known ids would hardly be learnt
+_LEAST, _MOST = 0.03, 0.5  # with more hidden, the known ids would hardly be learnt
 _DEVIATIONS = 4
 _LATEST_SHARE, _MOST_TIMES = 1 / 8, 1 << 20
 
@@ -76,7 +76,7 @@ def turnover(expected: Shares, later: Shares) -> list[float]:
     excess = later.share - usual
     noise = np.sqrt(usual * (1 - usual) * (2 / expected.entries.clip(1) + 1 / later.entries.clip(1)))
     is_clear = (excess > np.maximum(_LEAST, _DEVIATIONS * noise)) & (expected.entries > 0)
-    return np.where(is_clear, np.minimum(excess / (1 - usual).clip(_LEAST), MOST_TURNOVER), 0).round(2).tolist()
+    return np.where(is_clear, np.minimum(excess / (1 - usual).clip(_LEAST), _MOST), 0).round(2).tolist()
 
 
 def turnover_within(store: Store, encoder: Encoder, ids: IdCounts, min_count: int) -> list[float]:

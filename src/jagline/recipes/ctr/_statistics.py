@@ -20,7 +20,6 @@ from jagline.recipes.ctr._options import Options
 from jagline.util._messages import say
 
 MOST_ROWS = 2_000_000  # with statistics by default: in a larger log, the ids' vectors have enough to learn from
-_MOST_TURNOVER = 0.2
 _SAME_ROWS = 0.5
 _HELD_OUT = "held-out-keys"  # a folder in a run, with the keys of the validation rows that its statistics count
 
@@ -71,8 +70,9 @@ def held_out_keys(run: jl.Run) -> list[RowKeys]:
 
 
 def for_training(
-    options: Options, features: Features, splits: Splits, data: Data, turnover: Sequence[float]
+    options: Options, features: Features, splits: Splits, data: Data, without: Sequence[int]
 ) -> RunStatistics:
+    """A first run has no statistics of the fields `without`."""
     earlier = statistics_of(data.earlier) if data.earlier else None
     if not options.statistics or (earlier is None and _run_of_same_model(options, data)):
         return RunStatistics(None, splits.train, {})
@@ -82,17 +82,13 @@ def for_training(
         share = _share_counted(features, splits, data) if earlier else 0
         if earlier and data.init and share > _SAME_ROWS:  # which would otherwise count twice
             earlier, share = earlier._emptied(), 0
-        # Without times a row sees its id's later rows too, which misleads where later rows bring new ids.
-        fleeting = [
-            field for field, rate in enumerate(turnover) if rate >= _MOST_TURNOVER and not features._schema.time
-        ]
-        statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0, without=fleeting)
+        statistics = Statistics._counted(features, splits.train, earlier, repeated=share > 0, without=without)
     if not statistics.width:
         if not data.resumed:
             say("no statistics of ids: they need a column with one id in each row, and ids that come again")
         return RunStatistics(None, splits.train, {})
     statistics = replace(statistics, _held_out=None)
-    say(statistics._description())
+    say(statistics._description(features))
     files = {} if data.resumed else _files(statistics, features, splits, data)
     train = statistics._training_rows(features, splits.train)
     if splits.valid and not data.valid and statistics._may_have_counted(splits.valid):

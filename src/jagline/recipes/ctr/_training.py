@@ -17,7 +17,7 @@ from jagline.features._counts import countable_fields, fields_with_hindsight
 from jagline.features._learnt import ROW_KEYS, load_keys, repeats
 from jagline.features._reader import label_matrix
 from jagline.features._targets._binary import look_sampled
-from jagline.features._turnover import MOST_TURNOVER, observed
+from jagline.features._turnover import observed
 from jagline.features.kinds._numbers import usual_buckets
 from jagline.loading._derived import derived
 from jagline.pipeline._task import BATCH_ENTRIES
@@ -34,6 +34,7 @@ from jagline.util._scored import Scored
 
 _MODEL_OPTIONS = [each.name for each in fields(Options) if not hasattr(FeatureOptions, each.name)]
 _ROWS_PER_BUCKET = 3000
+_MOST_TURNOVER = 0.2  # of a column with statistics, if the rows have no times
 _MOST_LABELS, _MOST_REMOTE_LABELS = 1 << 20, 1 << 14
 
 # The default --embedding-l2 is _L2_TIMES_ROWS / rows, since more data needs less regularisation.
@@ -56,11 +57,16 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     task.revision = revision_of(data.earlier)
     task.options = options = settled(task.preprocessor._fitted_options(task.options), features, rows, data)
     defaults = training_defaults(rows, task.revision, chosen, validated=splits.valid is not None)
-    if turnover := _turnover(options, features, splits, data):
+    hindsight = _hindsight(options, features, splits, data)
+    if turnover := _turnover(features, splits, data, hindsight):
         task.layout = replace(features.layout, turnover=tuple(turnover))
     is_ensemble = options.model == "ensemble"  # whose curves can use all of a number's buckets
     task.buckets = 0 if is_ensemble or options.buckets else _buckets(features, rows, data)
-    task.statistics, train, statistics_files = for_training(options, features, splits, data, turnover)
+    # Without times a row sees its id's later rows too, which misleads where later rows bring new ids.
+    fleeting = [field for field, rate in enumerate(turnover) if rate >= _MOST_TURNOVER and not features._schema.time]
+    task.statistics, train, statistics_files = for_training(
+        options, features, splits, data, sorted({*fleeting, *hindsight})
+    )
     batch_size = chosen.batch_size or defaults.batch_size or 1
     # Counting the labels is skipped where saved weights will replace the initial ones.
     start = None if data.resumed or data.continued else _best_constant(features, splits.train)
@@ -146,7 +152,7 @@ def _buckets(features: Features, rows: int, data: Data) -> int:
     return usual_buckets(rows, _ROWS_PER_BUCKET) if features.layout.buckets else 0
 
 
-def _turnover(options: Options, features: Features, splits: Splits, data: Data) -> list[float]:
+def _turnover(features: Features, splits: Splits, data: Data, hindsight: dict[int, bool]) -> list[float]:
     """As `Layout.turnover`. Validation rows that a first run's features have not seen show best what is to come."""
     if data.resumed:
         return data.resumed.settings["setup"].get("turnover", [])
@@ -155,14 +161,21 @@ def _turnover(options: Options, features: Features, splits: Splits, data: Data) 
         turnover = features._turnover(observed(features._encoder, splits.valid.batches()))
     if names := [name for name, rate in zip(features.fields, turnover, strict=False) if rate]:
         say(f"new ids keep coming in {', '.join(names)}, so training hides some known ones to learn how to score them")
-    for field in fields_with_hindsight(features, splits.train) if options.statistics and not data.earlier else ():
-        say(
-            f"no statistics of {features.fields[field]}: the label tells whether it comes again, and without times "
-            "they would count its later rows. To have them, give the rows their times"
-        )
+    for field in (field for field, is_hidden in hindsight.items() if is_hidden):
         turnover = turnover or [0.0] * features.layout.indexed_fields
-        turnover[field] = MOST_TURNOVER  # that an id is known also tells that it came again
+        turnover[field] = 1.0
     return turnover if any(turnover) else []
+
+
+def _hindsight(options: Options, features: Features, splits: Splits, data: Data) -> dict[int, bool]:
+    """As `fields_with_hindsight`, for a first run. Later runs keep its choice of statistics."""
+    found = fields_with_hindsight(features, splits.train) if options.statistics and not data.earlier else {}
+    for field, is_hidden in found.items():
+        say(
+            f"no statistics {'and no vectors ' * is_hidden}of {features.fields[field]}: the label tells whether it "
+            "comes again, and without times training would see its later rows. To use it, give the rows their times"
+        )
+    return found
 
 
 def _validation_metrics(task: Any, valid: jl.Store | None, data: Data) -> list[Any]:
