@@ -42,6 +42,7 @@ def test_ordinary_days_pass(monday):
     [
         ("user", lambda rows: rows.assign(user=rows["user"].str.upper()), "0.0% of the rows have a known user"),
         ("item", lambda rows: rows.assign(item=""), "0.0% of the rows have a known item"),
+        ("price", lambda rows: rows.assign(price=None), "0.0% of the rows have price, where at least 100%"),
         ("seen", lambda rows: rows.assign(seen=""), "0.0% of the rows have a known seen"),
         ("click", lambda rows: rows.assign(w=1 - rows["click"]), "the mean of click is 0, where 0.3"),
         ("click", lambda rows: rows.assign(click=0), "the mean of click is 0, where 0.3"),

@@ -211,3 +211,18 @@ def test_an_id_that_lost_digits_in_a_dict_is_refused():
     features = Features.fit([{"item_id": 2**60, "click": 0}, {"item_id": 2**60 + 1, "click": 1}])
     with pytest.raises(jl.JaglineError, match="lost digits"):
         features.batch({"item_id": float(2**60 + 1)})
+
+
+def test_an_id_that_names_each_event_is_no_feature():
+    rows = [{"event_id": f"e{n}", "request_id": f"r{n // 2}", "user": f"u{n}", "click": n % 2} for n in range(200)]
+    assert Features.fit(rows).fields == ["request_id", "user"]
+
+
+@pytest.mark.parametrize("column", ["x", "y"])
+def test_a_point_is_not_guessed_to_mean_another_thing_than_in_training(tmp_path, column):
+    (tmp_path / "first.csv").write_text("x,y\n1.234,2.345\n2.5,0.5\n")
+    other = "y" if column == "x" else "x"
+    (tmp_path / "later.csv").write_text(f"{column};{other}\n1.234;2,5\n987;1,5\n")
+    Features.fit(tmp_path / "first.csv", label="y", task="regression").save(tmp_path / "saved")
+    with pytest.raises(jl.JaglineError, match=f"{column} is '1.234', whose point was a decimal mark"):
+        Features.load(tmp_path / "saved").encode(tmp_path / "later.csv")

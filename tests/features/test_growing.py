@@ -46,7 +46,7 @@ def test_only_the_columns_whose_values_moved_are_called_shifted():
     features, later = Features.fit(with_two_labels(1500), **EVERY_INPUT), with_two_labels(1500, seed=1)
     assert features.grow(later.assign(time=later["time"] + pd.Timedelta(days=40))).changes["shifted"] == []
     moved = later.assign(spend=later["spend"] + 5, device="desk", tags=None, image=[[3, 3, 3, 3.5]] * len(later))
-    assert sorted(features.grow(moved).changes["shifted"]) == ["device", "image", "spend", "tags"]
+    assert sorted(features.grow(moved, accept="shifted").changes["shifted"]) == ["device", "image", "spend", "tags"]
 
 
 def test_libffm_ids_grow_within_the_known_fields(tmp_path):

@@ -12,6 +12,7 @@ import torch
 
 import jagline as jl
 from jagline.features import Features
+from jagline.features._joins import _parts
 from jagline.features._side_table import SideTable
 
 JOIN = ["users.csv", "items.parquet:item", "gates.csv:gate=number"]
@@ -194,6 +195,18 @@ def test_an_export_keeps_the_groups_of_a_table_without_their_names():
     jl.export(run, "served")
     assert jl.load("served").evaluate("next.csv")["gauc"] == pytest.approx(jl.load(run).evaluate("next.csv")["gauc"])
     assert "Oslo" not in str(Features.load("served")._schema.joins[0].table.columns["city"].to_pylist())
+
+
+def test_a_day_with_half_a_table_is_broken():
+    features = Features.fit(LOG, join=USERS[["user", "age"]])
+    with pytest.raises(jl.JaglineError, match=r"look broken: \d+.\d% of the rows have age from <rows>"):
+        features.with_tables(NEWER_USERS[:20]).grow("next.csv")
+    assert "broken" not in features.with_tables(NEWER_USERS[:50]).grow("next.csv").changes
+
+
+def test_a_url_is_not_cut_at_its_port():
+    assert _parts("http://127.0.0.1:8000/shops.csv") == ("http://127.0.0.1:8000/shops.csv", "", "")
+    assert _parts("http://127.0.0.1:8000/shops.csv:shop=id") == ("http://127.0.0.1:8000/shops.csv", "shop", "id")
 
 
 def test_dates_are_keys_whether_typed_or_text():

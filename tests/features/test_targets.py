@@ -206,12 +206,15 @@ def test_a_day_whose_amounts_change_their_unit_is_broken(name):
     usual = first.grow(table(y=RNG.choice(AMOUNTS[name], ROWS)))
     assert usual.target == first.target
     assert not usual.changes["shifted"]
-    assert "the share of y above" in first.grow(table(y=AMOUNTS[name] / 1000)).changes["broken"][0]
+    assert "the share of y above" in first.grow(table(y=AMOUNTS[name] / 1000), accept="shifted").changes["broken"][0]
 
 
 def test_a_day_with_other_classes_or_first_negative_amounts_is_refused():
     first = Features.fit(table(y=WORDS), task="classes")
-    assert "the share of y 'cat' is 0," in first.grow(table(y=["dog", "eel"] * (ROWS // 2))).changes["broken"][0]
+    assert (
+        "the share of y 'cat' is 0,"
+        in first.grow(table(y=["dog", "eel"] * (ROWS // 2)), accept="shifted").changes["broken"][0]
+    )
     with pytest.raises(jl.JaglineError, match=r"y is 'fox', but this model's classes were settled.*Train a new model"):
         first.grow(table(y=[*WORDS[1:], "fox"]))
     with pytest.raises(jl.JaglineError, match="first trained without negative labels"):
@@ -222,6 +225,6 @@ def test_a_day_with_other_classes_or_first_negative_amounts_is_refused():
 
 def test_a_long_tails_ceiling_rises_with_a_continued_runs_labels():
     first = Features.fit(table(y=AMOUNTS["tail"]), task="regression")
-    grown, outputs = first.grow(table(y=AMOUNTS["tail"] * 10)), np.array([1.0, 100])
+    grown, outputs = first.grow(table(y=AMOUNTS["tail"] * 10), accept="shifted"), np.array([1.0, 100])
     before, after = (each.target.decode(outputs)["score"] for each in (first, grown))
     np.testing.assert_allclose(after, before * [1, 10])

@@ -74,7 +74,7 @@ def fields_of_people(features: Features) -> np.ndarray:
 
 def least_rows(terms: np.ndarray, people: np.ndarray) -> np.ndarray:
     """For each term, the sum of rows from which a model is told of a key."""
-    return np.isin(terms, people).any(1) * LEAST_ROWS * ONE
+    return np.where(np.isin(terms, people).any(1), LEAST_ROWS * ONE, 0)
 
 
 def inputs_from(

@@ -371,7 +371,8 @@ class Features:
         encoder, sample, profile = today.encoder, today.check.sample, self._settings.get("profile", {})
         shares, earlier = observed(encoder, [sample], new_rows), self._settings.get("vitals", [])
         vitals = shifts.vitals_of(encoder, today.check, shifts.known_shares(encoder, sample, new_rows))
-        found = dict[str, str | None](shifts.broken_ids(earlier, vitals["known"], len(sample)))
+        found = dict[str, str | None](shifts.emptied(earlier, vitals, len(sample), encoder))
+        found.update(shifts.broken_ids(earlier, vitals["known"], len(sample)))
         for label in self.target.labels:
             for name, sentence in shifts.moved_labels(earlier, vitals, label):
                 found[name] = found.get(name) or sentence

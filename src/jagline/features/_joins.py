@@ -94,7 +94,7 @@ class Join:
                 coarse = pa.array(each.coarsened(flat(values).to_numpy(), slot))
                 is_vector = pa.types.is_fixed_size_list(values.type)
                 columns[_reading(each)] = values if is_vector else shaped_like(values, coarse)
-        if group in self.names:  # `eval` needs only to know which rows share a group
+        if group and group in self.names:  # `eval` needs only to know which rows share a group
             ids = Spelling().normalize(self.table.chunk(None).text(group))
             columns[group] = pc.if_else(pc.equal(ids, ""), "", ids.dictionary_encode().indices.cast(pa.string()))
         return replace(
@@ -304,7 +304,7 @@ def _parts(given: Any) -> tuple[Any, str, str]:
     data, names = given if isinstance(given, tuple) and len(given) == 2 else (given, "")
     if not names and isinstance(data, (str, os.PathLike)) and not Path(data).exists():
         path, _, last = os.fspath(data).rpartition(":")
-        data, names = (path, last) if path and not last.startswith("//") else (data, "")
+        data, names = (path, last) if path and "/" not in last else (data, "")
     column, _, key = str(names).partition("=")
     return data, column.strip(), key.strip()
 

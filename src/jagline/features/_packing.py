@@ -312,7 +312,7 @@ def _write_shards(
     segments, shards = [segment for segment in segments if segment.kept], []
     with team.agreeing():
         if source._upload and not team.rank:
-            start_upload(source._upload.url, set(), overwrite=source._upload.overwrite)
+            start_upload(source._upload.url, set(), overwrite=source._upload.overwrite, writer=out)
     first_shard, seen = team.before(len(segments)), team.before(sum(segment.kept for segment in segments))
     with team.agreeing():
         for number, segment in enumerate(segments, first_shard):
@@ -321,7 +321,7 @@ def _write_shards(
             encoded = map(partial(counts.encode, by_position), segment.on_side(Segment.KEPT))
             with closing(prefetched(encoded, 1)) as ahead:
                 batches = ahead if check is None else map(check.add, ahead)
-                written = write_shard(source._upload.url if source._upload else out, number, batches)
+                written = write_shard(source._upload.url if source._upload else out, number, batches, writer=out)
             shards.append((written, counts.state, check and check.state))
             seen += segment.kept
     return shards
@@ -414,7 +414,7 @@ class StreamEncoder:
 
     def finished(self, source: Source, team: Team) -> tuple[dict[str, Any], list[RowKeys]]:
         """The metadata and the keys of all the workers' rows. `source` is told of their bad rows."""
-        own = [summary | {"notices": summary["notices"] if team.rank else []} for summary in self._summaries]
+        own: list[Any] = [summary | {"notices": summary["notices"] if team.rank else []} for summary in self._summaries]
         conclude(source, self._encoder.reader, list(chain(*team.gathered(own))))
         total = _Counts(self._encoder)
         for state in team.gathered(self._counts.state):

@@ -32,6 +32,7 @@ class ColumnSample:
     numbers: int = 0
     fractions: int = 0
     holds_lists: bool = False
+    point: str = ""  # as `Chunk._meaning_of_point` gives it
     size: int = 0
     split_lists: dict[str, list[list[str]]] = field(default_factory=dict)  # by separator, since several kinds ask
     _pieces: list[pa.Array] = field(default_factory=lambda: [pa.array([], pa.string())])
@@ -57,6 +58,7 @@ class ColumnSample:
         self._is_word.append(words[:rows])
         self.numbers += int(np.count_nonzero(~np.isnan(values[:rows]) | ambiguous[:rows]))
         self.fractions += int(np.count_nonzero(np.abs(np.modf(values[:rows])[0]) > 0))
+        self.point = self.point or (chunk._meaning_of_point(name) if self.numbers else "")
 
     @cached_property
     def rows(self) -> pa.Array:

@@ -109,11 +109,13 @@ def _described_target(target: Target) -> dict[str, Any]:
 
 
 def _digest(described: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> str:
-    """It leaves out what cannot change the encoded rows: the spelling of columns' names, and unused columns."""
+    """It leaves out what cannot change the encoded rows: the spelling of names and numbers, and unused columns."""
 
     def essence(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
-            return {} if key == "ignored" else {name: essence(each, name) for name, each in value.items()}
+            is_number = value.get("kind") in ("numeric", "regression")
+            kept = () if key == "ignored" else (name for name in value if not (is_number and name == "point"))
+            return {name: essence(value[name], name) for name in kept}
         if isinstance(value, (list, tuple)):
             return list(map(essence, value))
         return column_key(value) if key in _NAMING_KEYS and isinstance(value, str) else value

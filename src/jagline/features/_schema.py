@@ -36,9 +36,10 @@ _UNNAMED = re.compile(r"column1|unnamed:0|index|indexlevel0")
 _NAME_OF_PERSON = re.compile(
     r"(^uid|(user|customer|visitor|member|reviewer|client|account|student)(id|idx|key|name)?)$"
 )
+_NAME_OF_ROW = re.compile(r"(event|impression|request|row|record|log|transaction)(id|uuid)|uuid|guid")
 _TITLES = {"time": "times", "numeric": "numeric", "categorical": "categorical", "multi-valued": "multi-valued"}
 _TITLES |= {"vector": "vectors", "history": "histories", "number-id": "categorical", "hour": "", "weekday": ""}
-_NAMES_SHOWN = 60
+_NAMES_SHOWN, _FEWEST_UNIQUE = 60, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,7 +303,8 @@ def _why_useless(sample: ColumnSample) -> str:
     if not len(cells):
         return "empty in the first rows"
     distinct = len(sample.distinct) / len(cells)
-    if ROW_ID.is_usual(sample.name) and distinct > 0.9:
+    is_unique = distinct == 1 and len(cells) >= _FEWEST_UNIQUE
+    if (ROW_ID.is_usual(sample.name) and distinct > 0.9) or (_NAME_OF_ROW.fullmatch(key) and is_unique):
         return "identifies the row"
     is_counter = distinct == 1 or key == "indexlevel0"  # the index of frames that were joined has repeats
     return "numbers the rows" if _UNNAMED.fullmatch(key) and is_counter and share(cells, r"^[0-9]+$") == 1 else ""

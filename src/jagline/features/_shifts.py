@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from statistics import median_low
 from typing import Any
 
@@ -19,13 +20,14 @@ _SHIFTED = 0.15  # the share of a column's values that must have moved, beyond w
 _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on average
 
 # A run's vital signs, as JSON: its `labels`' sums and counts, each column's share of ids that were `known` to the run
-# before, the columns that were `varied` enough to judge by that, and those that were `broken`.
+# before and of cells that were `filled`, the columns that were `varied` enough to judge by their ids, and those that were `broken`.
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5
 _LEEWAY = 3  # an amount may move by those odds to this power, since a small shift moves the odds of its tail far
 _FEWEST_IDS = 5  # fewer, such as an app's versions, may all change overnight
 _USUALLY_KNOWN, _HARDLY_ANY, _FEWEST_ROWS = 0.1, 1 / 20, 20
+_HALF_A_TABLE = 0.5
 
 
 def profile_of(encoder: Encoder, sample: pa.RecordBatch) -> Profile:
@@ -117,7 +119,20 @@ def broken_ids(earlier: Sequence[Vitals], known: dict[str, float], rows: int) ->
 def vitals_of(encoder: Encoder, check: LabelCheck, known: dict[str, float]) -> Vitals:
     ids = _ids_by_field(encoder, check.sample).items()
     varied = [name for name, rows in ids if len(np.unique(rows[rows >= encoder.first_id_row])) >= _FEWEST_IDS]
-    return {"labels": check.label_parts, "known": known, "varied": varied, "broken": []}
+    fields = zip(encoder.schema.indexed, encoder.rows_by_field(check.sample), strict=True)
+    filled = {each.name: _share(rows != 2 * number, len(check.sample)) for number, (each, rows) in enumerate(fields)}
+    return {"labels": check.label_parts, "known": known, "filled": filled, "varied": varied, "broken": []}
+
+
+def emptied(earlier: Sequence[Vitals], today: Vitals, rows: int, encoder: Encoder) -> Iterator[tuple[str, str]]:
+    """As `broken_ids`, for columns that have lost nearly all their cells or, in a side table, half of them."""
+    for name, share in today["filled"].items():
+        shares = [each["filled"][name] for each in earlier if "filled" in each] or [0]
+        usual, join = min(median_low(shares), shares[-1]), encoder.schema.joined.get(name)
+        least = usual * (_HARDLY_ANY if join is None else _HALF_A_TABLE)
+        if usual >= max(_HALF_A_TABLE, 5 * _FEWEST_ROWS / rows) and share < least:
+            source = f" from {Path(join.table.name).name}" if join else ""
+            yield name, f"{share:.1%} of the rows have {name}{source}, where at least {usual:.0%} are usual"
 
 
 def moved_labels(earlier: Sequence[Vitals], today: Vitals, label: Label) -> Iterator[tuple[str, str | None]]:

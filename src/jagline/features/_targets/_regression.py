@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -75,6 +75,7 @@ class Regression(Label):
         mean, deviation, lowest, highest: Of the first run's training labels. Until then, `deviation` is 0.
         mean_root: With `log`, the mean of sqrt(label / mean).
         ceiling: With `log`, the highest prediction. It rises with the labels of continued runs.
+        point: As that of a `Number`.
     """
 
     link: Literal["identity", "log"] = "identity"
@@ -84,6 +85,7 @@ class Regression(Label):
     highest: float = 0.0
     mean_root: float = 0.0
     ceiling: float = 0.0
+    point: str = field(default="", compare=False)
 
     kind, criterion, headline = "regression", "rmse", "rmse"
     has_unit = True
@@ -96,9 +98,10 @@ class Regression(Label):
                 f"{listed(set(sample.words.to_pylist()))}. Write amounts as plain numbers or, if these are classes, "
                 "pass --task classes"
             )
-        return cls(name=sample.name)
+        return cls(name=sample.name, point=sample.point)
 
     def parse(self, chunk: Chunk, name: str) -> np.ndarray:
+        chunk._require_meaning_of_point(name, self.point)
         values = chunk.numbers(name, remedy="--task regression needs one")
         chunk.reject(
             np.abs(values) > _LARGEST,

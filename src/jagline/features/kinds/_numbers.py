@@ -5,7 +5,7 @@ import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from itertools import chain
@@ -136,10 +136,12 @@ class Number(Bucketed):
     Args:
         nulls: The column's own word for a missing number, in lower case.
         is_flag: Training had only 0 and 1, so words such as true and false stand for these.
+        point: What the point of 1.234 was in training, if that had such a cell. No later file is read the other way.
     """
 
     nulls: tuple[str, ...] = ()
     is_flag: bool = False
+    point: str = field(default="", compare=False)
 
     kind = "numeric"
     option = "numeric"
@@ -176,9 +178,11 @@ class Number(Bucketed):
             name=sample.name,
             nulls=tuple(words) if is_null else (),
             is_flag=share(sample.distinct, r"^[01](\.0+)?$") == 1,
+            point=sample.point,
         )
 
     def parse(self, chunk: Chunk, name: str) -> np.ndarray:
+        chunk._require_meaning_of_point(name, self.point)
         values, is_word, ambiguous = chunk.parse_numbers(name)
         if not (is_word.any() or ambiguous.any()):
             return values
