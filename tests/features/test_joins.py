@@ -157,41 +157,47 @@ def test_a_newer_table_is_used_in_scoring_and_continuing(runs, command):
     assert "OLD does not use --join newer.jsonl" in compared.err
 
 
-def test_exports_need_only_the_keys(runs, tmp_path):
-    described = jl.export(runs[0], "served", raw=True, join="newer.jsonl")
+@pytest.fixture(scope="module")
+def served(runs):
+    """A raw export with a newer table, whose last three cities are new."""
+    users = NEWER_USERS.assign(city=NEWER_USERS.city.mask(NEWER_USERS.user > 66, "Street " + USERS.user.astype(str)))
+    users.to_json(file := runs[0].parent / "newest.jsonl", orient="records", lines=True)
+    return runs[0].parent / "served", users, jl.export(runs[0], runs[0].parent / "served", raw=True, join=file)
+
+
+def test_exports_need_only_the_keys(runs, served):
+    folder, users, described = served
     assert sorted(port["name"] for port in described["inputs"]) == ["gate", "item", "price", "user"]
-    wanted = jl.load(runs[1]).predict(merged(NEW_ROWS, NEWER_USERS))["score"]
-    np.testing.assert_allclose(jl.load("served").predict(NEW_ROWS)["score"], wanted, atol=1e-6)
+    wanted = jl.load(runs[1]).predict(merged(NEW_ROWS, users))["score"]
+    np.testing.assert_allclose(jl.load(folder).predict(NEW_ROWS)["score"], wanted, atol=1e-6)
     cells = {name: NEW_ROWS[name].astype(str).to_numpy(object) for name in ("user", "item")}
     cells |= {name: NEW_ROWS[name].to_numpy(float) for name in ("price", "gate")}
-    session = onnxruntime.InferenceSession("served/model.onnx")
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
     np.testing.assert_allclose(session.run(None, cells)[0], wanted, atol=1e-6)
-    kept = SideTable.load(tmp_path / "served/preprocessing/features/join-0.arrow")
-    assert (kept.name, kept.keys.null_count) == ("newer.jsonl", 65)
 
 
-def test_an_export_holds_only_the_model_s_inputs_of_its_tables(runs, tmp_path, command):
-    users = USERS.assign(city=USERS.city.mask(USERS.user > 66, "Secret Street " + USERS.user.astype(str)))
-    jl.export(runs[0], "served", join=users)
-    tables = [SideTable.load(file) for file in sorted(tmp_path.glob("served/preprocessing/features/join-*"))]
+def test_an_export_holds_only_the_model_s_inputs_of_its_tables(runs, served, command):
+    folder, users, _ = served
+    tables = [SideTable.load(file) for file in sorted(folder.glob("preprocessing/features/join-*"))]
+    assert (tables[0].name, tables[0].keys.null_count) == ("newest.jsonl", 65)
     assert not any("string" in str(cells.type) for table in tables for cells in table.columns.values())
     assert len(set(tables[0].columns["city (categorical)"][-3:].to_pylist())) == 1  # all unknown to the model
-    edges = next(each.edges for each in Features.load("served")._schema.fields if each.name == "age")
+    edges = next(each.edges for each in Features.load(folder)._schema.fields if each.name == "age")
     assert set(tables[0].columns["age (numeric)"].to_pylist()) <= {-np.inf, *edges}
 
-    served, run = jl.load("served"), jl.load(runs[0], join=users)
+    export, run = jl.load(folder), jl.load(runs[0], join=users)
     rows = pd.concat([NEW_ROWS, LOG.drop(columns="click")[:50].assign(user=range(20, 70))])
     for given in (rows, *[rows.to_dict("records")] * 2, rows.assign(city=["Rome", ""] * 27 + [""], tags="a|b")):
-        np.testing.assert_allclose(served.predict(given)["score"], run.predict(given)["score"], atol=1e-6)
-    assert "give that table to --join" in command("eval", "served", "next.csv", "--by", "city", status=2).err
-    by_city = command("eval", "served", "next.csv", "--by", "city", "--join", "users.csv", "--json").json["by"]
+        np.testing.assert_allclose(export.predict(given)["score"], run.predict(given)["score"], atol=1e-6)
+    assert "give that table to --join" in command("eval", folder, "next.csv", "--by", "city", status=2).err
+    by_city = command("eval", folder, "next.csv", "--by", "city", "--join", "users.csv", "--json").json["by"]
     assert by_city.keys() == {"", "Oslo", "Rome"}
     with pytest.raises(jl.JaglineError, match="with_tables"):
-        Features.load("served").grow(LOG)
+        Features.load(folder).grow(LOG)
 
 
 def test_an_export_keeps_the_groups_of_a_table_without_their_names():
-    run = jl.train("ctr", train="log.csv", join="users.csv", group="city", out="run", hidden="8", steps=3)
+    run = jl.train("ctr", train="log.csv", join="users.csv", group="city", out="run", model="wide", steps=3)
     jl.export(run, "served")
     assert jl.load("served").evaluate("next.csv")["gauc"] == pytest.approx(jl.load(run).evaluate("next.csv")["gauc"])
     assert "Oslo" not in str(Features.load("served")._schema.joins[0].table.columns["city"].to_pylist())

@@ -8,7 +8,7 @@ import torch
 import jagline as jl
 from jagline.features import Features, FieldVectors
 
-SMALL = {"hidden": "8", "dim": 4, "batch_size": 256, "lr": 0.05}
+SMALL = {"hidden": "8", "dim": 4, "batch_size": 256, "lr": 0.05, "members": 2}
 
 
 def log(born, rows=8000):

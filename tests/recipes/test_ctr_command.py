@@ -200,28 +200,41 @@ def test_a_malformed_line_is_named_and_leaves_nothing(command, logs, tmp_path):
 
 
 def test_verify_passes(command, logs):
-    assert "all runs agree" in command("verify", "ctr", "--train", logs[0], "--valid", logs[1], "--dropout", 0.2).out
+    assert (
+        "all runs agree"
+        in command(
+            "verify",
+            "ctr",
+            "--train",
+            logs[0],
+            "--valid",
+            logs[1],
+            "--dropout",
+            0.2,
+            "--hidden",
+            "16,8",
+            "--members",
+            2,
+        ).out
+    )
 
 
-def test_criteo_with_the_defaults(command, real_data, tmp_path):
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2))])
+def test_criteo_with_the_defaults(command, real_data, tmp_path, seed):
     files = {name: real_data / "criteo" / f"{name}.tsv.gz" for name in ("train", "valid", "test")}
     data = [part for name, path in files.items() for part in (f"--{name}", path)]
-    aucs = [
-        command("train", "ctr", *data, "--seed", seed, "--out", tmp_path / str(seed), "--json").json["test"]["auc"]
-        for seed in range(3)
-    ]
-    assert np.mean(aucs) >= 0.747
-    command("predict", tmp_path / "0", files["test"], "--out", tmp_path / "scores.csv")
-    assert aucs[0] == pytest.approx(
-        roc_auc_score(labels_of(files["test"]), pd.read_csv(tmp_path / "scores.csv")["score"]), abs=1e-12
-    )
+    auc = command("train", "ctr", *data, "--seed", seed, "--out", tmp_path / "run", "--json").json["test"]["auc"]
+    assert auc >= 0.747
+    command("predict", tmp_path / "run", files["test"], "--out", tmp_path / "scores.csv")
+    scores = pd.read_csv(tmp_path / "scores.csv")["score"]
+    assert auc == pytest.approx(roc_auc_score(labels_of(files["test"]), scores), abs=1e-12)
 
 
 @pytest.mark.parametrize(
     "name", ["criteo/train.libsvm.gz", "criteo/train.libffm", "criteo/with-header.csv.gz", "avazu/train.csv.gz"]
 )
 def test_the_other_real_samples_train(command, real_data, tmp_path, name):
-    command("train", "ctr", "--train", real_data / name, "--out", tmp_path, "--epochs", 2)
+    command("train", "ctr", "--train", real_data / name, "--out", tmp_path, "--epochs", 2, "--hidden", 32)
     assert command("eval", tmp_path, real_data / name, "--json").json["auc"] > 0.7
 
 

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes.ctr import _report, _training
+from jagline.recipes.ctr import _evaluation, _report, _training
 
 SMALL = {"hidden": "16", "dim": 8}
 
@@ -41,7 +41,7 @@ def full(tmp_path_factory):
 @pytest.mark.parametrize(
     ("signal", "columns", "options"),
     [
-        ("history", ["item", "seen"], {"history": ["seen:item"]}),
+        ("history", ["item", "seen"], {"history": ["seen:item"], "epochs": None}),
         ("vector", ["image"], {}),
         ("hour", ["time"], {}),
         ("weekday", ["time"], {"valid_from": "2024-05-15"}),
@@ -50,7 +50,10 @@ def full(tmp_path_factory):
 )
 def test_a_signal_is_learnt_through_one_input_alone(train, signal, columns, options):
     frame, signals = ranking_log(3000)
-    assert train(frame[columns].assign(click=signals[signal]), **options).metrics["auc"] > 0.95
+    assert (
+        train(frame[columns].assign(click=signals[signal]), **{"epochs": 4, "patience": 4} | options).metrics["auc"]
+        > 0.95
+    )
 
 
 def test_weights_decide_between_rows_that_disagree(train):
@@ -125,8 +128,14 @@ def test_the_split_by_time_keeps_later_rows_out_of_training(full, train, capsys)
         .assign(era=np.where(frame.index < 1350, "early", "late"))
         .sample(frac=1, random_state=0)
     )
-    assert Features.load(train(shuffled).path).ids()["id"].to_pylist() == ["early"]
+    assert Features.load(train(shuffled, epochs=1, patience=1).path).ids()["id"].to_pylist() == ["early"]
     assert "150 of the 1,500 rows, the latest from 2024-05-18" in capsys.readouterr().err
+
+
+def test_rows_are_grouped_by_their_user_before_their_session():
+    rows = [{"session_id": f"s{n}", "user_id": f"u{n % 3}", "click": n % 2} for n in range(20)]
+    features = Features.fit(rows)
+    assert features.fields[_evaluation.user_field(features)] == "user_id"
 
 
 def test_a_job_with_every_input_passes_verify(command, full):

@@ -20,7 +20,8 @@ _SHIFTED = 0.15  # the share of a column's values that must have moved, beyond w
 _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on average
 
 # A run's vital signs, as JSON: its `labels`' sums and counts, each column's share of ids that were `known` to the run
-# before and of cells that were `filled`, the columns that were `varied` enough to judge by their ids, and those that were `broken`.
+# before and of cells that were `filled`, the columns that were `varied` enough to judge by their ids, and
+# those that were `broken`.
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5

@@ -87,11 +87,9 @@ def table_rows(features: Features, arrays: Mapping[str, Any], field: int) -> np.
 
 
 def user_field(features: Features) -> int | None:
-    fields, names = features._schema.fields[: features.layout.indexed_fields], set(map(column_key, USER.names))
-    found = (
-        place for place, each in enumerate(fields) if isinstance(each, Category) and column_key(each.name) in names
-    )
-    return next(found, None)
+    """`USER.names` are in order of preference, so a session serves only where there is no user."""
+    fields = {column_key(each.name): n for n, each in enumerate(features._schema.fields) if isinstance(each, Category)}
+    return next((fields[key] for key in map(column_key, USER.names) if key in fields), None)
 
 
 def as_users(features: Features, rows: np.ndarray) -> np.ndarray:

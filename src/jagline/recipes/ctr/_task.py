@@ -233,9 +233,13 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
     def learnt_share(self, encoded: Encoded) -> float:
         assert self.run is not None
         # The report scores the validation store with the model of training, which has not counted those rows.
-        learnt = [*self._learnt, *(held_out_keys(self.run) if _are_given(encoded) else ())]
+        learnt = self._learnt_keys() if _are_given(encoded) else self._learnt
         share = repeats(self.features, encoded.store, learnt).get("share")
         return share or float(are_training_files(self.run, encoded._paths))
+
+    def _learnt_keys(self) -> list[RowKeys]:
+        """With the validation rows that its statistics count."""
+        return [*self._learnt, *held_out_keys(self.run)] if self.run else []
 
     @cached_property
     def _learnt(self) -> list[RowKeys]:
