@@ -12,6 +12,7 @@ from scored_runs import assert_same, flat
 import jagline as jl
 from jagline.features import Features
 from jagline.formats._keys import hash_text
+from jagline.pipeline._sketch import save_sketches, sketched_share
 
 USERS = [f"person{number}@example.org" for number in range(20)]
 SMALL = {"din": {}, "sasrec": {"dim": 8, "layers": 1}, "ctr": {"hidden": "8", "ignore": "time"}}
@@ -68,6 +69,19 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
     assert scores == pytest.approx(
         {name: wanted[name] for name in wanted if not name.startswith(("popul", "last_", "own_"))}
     )
+
+
+@pytest.mark.parametrize(("recipe", "columns"), [("sasrec", ["user", "item", "time"]), ("din", ["user", "item"])])
+def test_an_export_without_histories_still_knows_the_events_that_it_has_learnt(recipe, columns, tmp_path):
+    rng = np.random.default_rng(0)
+    events = pd.DataFrame({"user": rng.integers(400, size=8000), "item": rng.integers(300, size=8000)})
+    events = events.assign(time=1_700_000_000 + 60 * np.arange(8000))[columns]
+    events[:4000].to_csv(tmp_path / "log.csv", index=False)
+    scorer = jl.load(jl.train(recipe, train=tmp_path / "log.csv", out=tmp_path / "run", steps=1, dim=4))._scorer
+    save_sketches(tmp_path, scorer.task._learnt_keys())
+    keys = (scorer.task._keys_of(scorer.encode(rows, labelled=True)) for rows in (events[:2000], events[4000:]))
+    learnt, later = (sketched_share(tmp_path, each) for each in keys)
+    assert learnt > 0.6 and later == 0
 
 
 def test_the_text_of_ids_is_left_out_unless_asked_for(log, command):

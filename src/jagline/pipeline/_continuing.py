@@ -157,13 +157,8 @@ def chain_of(run: jl.Run) -> list[dict[str, Any]]:
 
 def lineage_after(earlier: jl.Run, out: Any, rows: int, changes: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The earlier run's chain, with an entry added for the new run `out`. `changes` has its scores and ids."""
-    own = {
-        "run": Path(out).name,
-        "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
-        "rows": rows,
-        "from": weights_id(earlier),
-        "before": {},
-    }
+    date = f"{datetime.now(UTC):%Y-%m-%d %H:%M}"
+    own = {"run": Path(out).name, "date": date, "rows": rows, "from": weights_id(earlier), "before": {}}
     return json_safe([*chain_of(earlier), own | dict(changes)][-_MOST_RUNS:])
 
 

@@ -76,18 +76,9 @@ def train(
     refuse_unknown(options, kinds, f"train {recipe} has no option")
     own: Any = built(kinds[0], options)
     shared = {name: value for name, value in options.items() if not hasattr(own, name)}
-    request = Request(
-        recipe=found,
-        train=_listed(paths["train"]),
-        valid=_listed(paths["valid"]),
-        test=_listed(paths["test"]),
-        options=own,
-        training=built(Training, shared),
-        running=built(Running, shared),
-        files=built(Files, shared),
-        callbacks=callbacks,
-        given=set(options),
-    )
+    parts: dict[str, Any] = {role: _listed(named) for role, named in paths.items()}
+    parts |= {"training": built(Training, shared), "running": built(Running, shared), "files": built(Files, shared)}
+    request = Request(recipe=found, options=own, callbacks=callbacks, given=set(options), **parts)
     with guarding_inputs():
         return run_training(request, out).run
 

@@ -10,13 +10,13 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import nn
 
-from jagline.cluster._group import Group, message
+from jagline.cluster._group import Group
 from jagline.cluster._launchers import Cluster
 from jagline.cluster._pickling import dumps
 from jagline.cluster._rendezvous import DeviceChoice, assign_devices
@@ -48,11 +48,12 @@ Mode = Literal["train", "loader", "model", "inference"]
 _HELD_STEPS = 8  # the model alone runs on this many batches, in turn
 _LOSS_STEPS = 10  # the final loss is the mean of the last steps
 _PROFILED_STEPS = 5
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 @dataclass
-class WorkerTimings:
-    """One worker's numbers. `rows` and `ends` have an item for each measured step; `ends` is in seconds."""
+class Measured:
+    """One process's numbers. A worker's `rows` and `ends`, in seconds, have an item for each measured step."""
 
     first_step_at: float = 0.0
     rows: list[int] = field(default_factory=list)
@@ -61,24 +62,18 @@ class WorkerTimings:
     entries: int = 0
     padded_entries: int = 0
     loss: float | None = None
+    peak_memory: int = 0
+    peak_gpu_memory: int = 0
 
 
-@message
-class ProcessReport(NamedTuple):
-    measured: dict[str, Any] | None  # the fields of `WorkerTimings`; None from a server
-    peak_memory: int
-    peak_gpu_memory: int
-
-
-def measure(
-    job: Job, start: Start, mode: Mode, warmup: int, profile: Path | None, everyone: Group
-) -> list[ProcessReport]:
-    """Run this process's part of the benchmark. Process 0 gets every process's report."""
+def measure(job: Job, start: Start, mode: Mode, warmup: int, profile: Path | None, everyone: Group) -> list[Any]:
+    """Run this process's part of the benchmark. Process 0 gets the fields of every process's `Measured`."""
     with train_state(job, start, everyone) as state, ExitStack() as cleanup:
-        measured = None if state is None else asdict(_Measurement(state, mode, cleanup).run(warmup, profile))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    on_gpu = torch.cuda.max_memory_allocated(everyone.device) if everyone.device.type == "cuda" else 0
-    return everyone.gather_object(ProcessReport(measured, peak, on_gpu))
+        measured = Measured() if state is None else _Measurement(state, mode, cleanup).run(warmup, profile)
+    measured.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+    if everyone.device.type == "cuda":
+        measured.peak_gpu_memory = torch.cuda.max_memory_allocated(everyone.device)
+    return everyone.gather_object(asdict(measured))
 
 
 class _Timer(Listener):
@@ -107,9 +102,9 @@ class _Measurement:
         elif mode != "loader":
             self._take_step = state.take_step
 
-    def run(self, warmup: int, profile: Path | None) -> WorkerTimings:
+    def run(self, warmup: int, profile: Path | None) -> Measured:
         """Warm up, then measure. The measurement starts again from step 0, so that epochs stay whole."""
-        measured, steps, started_at = WorkerTimings(), self._job.length.exactly(), time.time()
+        measured, steps, started_at = Measured(), self._job.length.exactly(), time.time()
 
         def count_padding(step: Step) -> None:
             for batch in (self._on_device(piece.batch) for piece in step.slices):
@@ -324,11 +319,11 @@ def bench(
             timeout=job.recovery.timeout,
             preload=["torch._dynamo", __name__],
         )
-    return _summary(job, mode, called_at, results)
+    return _summary(job, mode, called_at, [Measured(**each) for each in results])
 
 
-def _summary(job: Job, mode: Mode, called_at: float, results: list[ProcessReport]) -> Benchmark:
-    workers = [WorkerTimings(**result.measured) for result in results if result.measured]
+def _summary(job: Job, mode: Mode, called_at: float, results: list[Measured]) -> Benchmark:
+    workers = [result for result in results if result.rows]
     rows = np.sum([worker.rows for worker in workers], 0)
     ends = np.append(0, np.max([worker.ends for worker in workers], 0))
     blocks = itertools.pairwise(even_bounds(len(rows), min(_BLOCKS, len(rows))))

@@ -7,9 +7,9 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -62,23 +62,19 @@ class ChartAxis:
     logarithmic: bool = False
 
     @classmethod
-    def over(
-        cls, values: np.ndarray, *, whole: bool = False, tight: bool = False, may_log: bool = False
-    ) -> "ChartAxis":
-        """An axis with round ticks. It ends at ticks too, unless it is `tight`. `whole` keeps the ticks to integers."""
+    def over(cls, values: np.ndarray, *, counted: bool = False, may_log: bool = False) -> Self:
+        """An axis that ends at round ticks. A `counted` one has whole ticks, and ends at its values."""
         low, high = float(values.min()), float(values.max())
         if may_log and low > 0 and high > _LOG_RATIO * low:  # or one spike would flatten the rest
             low, high = math.floor(math.log10(low)), math.ceil(math.log10(high))
             return cls(low, high, math.ceil((high - low) / _TICKS), logarithmic=True)
         if high - low <= max(1e-9 * abs(high), 1 / _LARGEST):
-            margin = 1 if whole or abs(high) < 1e-100 else abs(high) / 10
+            margin = 1 if counted or abs(high) < 1e-100 else abs(high) / 10
             low, high = max(low - margin, 0) if low >= 0 else low - margin, high + margin
-        rough = (high - low) / (_TICKS + 1 if tight else _TICKS)
-        if whole:
-            rough = max(rough, 1)
+        rough = max((high - low) / (_TICKS + 1), 1) if counted else (high - low) / _TICKS
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough * (1 - 1e-9))
-        if not tight:
+        if not counted:
             low, high = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
         return cls(low, high, step)
 
@@ -154,46 +150,28 @@ class HoverStrip(NamedTuple):
     hover_values: list[HoverValue]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Chart:
-    kind = "chart"
-    x_name: str
-    y_name: str
-    x_ticks: list[tuple[float, str]] = field(default_factory=list)
-    y_ticks: list[tuple[float, str]] = field(default_factory=list)
-    strokes: list[Stroke] = field(default_factory=list)
-    hover_strips: list[HoverStrip] = field(default_factory=list)
-    diagonal: bool = False
-
-
-def chart(
-    lines: Sequence[Line],
-    x_name: str,
-    y_name: str = "",
-    *,
-    counted: bool = False,
-    from_zero: bool = False,
-    diagonal: bool = False,
-) -> Chart:
     """With `counted`, x is a count such as steps, and its axis starts at 0. `from_zero` starts the y axis there."""
-    lines = [_downsample(line) for line in lines if np.isfinite(line.y).any()]
-    if not lines:
-        return Chart(x_name=x_name, y_name=y_name)
-    xs = np.concatenate([*(line.x for line in lines), [0] if counted else []])
-    ys = np.concatenate([*(line.y[np.isfinite(line.y)] for line in lines), [0] if from_zero else []])
-    if diagonal:
-        across = up = ChartAxis.over(np.concatenate([xs, ys, [0]]))
-    else:
-        across, up = ChartAxis.over(xs, whole=counted, tight=counted), ChartAxis.over(ys, may_log=True)
-    return Chart(
-        x_name=x_name,
-        y_name=f"{y_name} (log scale)".lstrip() if up.logarithmic else y_name,
-        x_ticks=across.ticks,
-        y_ticks=up.ticks,
-        strokes=[_stroke(line, across, up) for line in lines],
-        hover_strips=_hover_strips(lines, across),
-        diagonal=diagonal,
-    )
+
+    lines: Sequence[Line]
+    x_name: str
+    y_name: str = ""
+    diagonal: bool = False
+    counted: bool = False
+    from_zero: bool = False
+
+    def lay_out(self) -> tuple[ChartAxis, ChartAxis, list[Stroke], list[HoverStrip]] | None:
+        """The x axis, the y axis, and what is drawn on them. None if no value is finite."""
+        if not (lines := [_downsample(line) for line in self.lines if np.isfinite(line.y).any()]):
+            return None
+        xs = np.concatenate([*(line.x for line in lines), [0] if self.counted else []])
+        ys = np.concatenate([*(line.y[np.isfinite(line.y)] for line in lines), [0] if self.from_zero else []])
+        if self.diagonal:
+            across = up = ChartAxis.over(np.concatenate([xs, ys, [0]]))
+        else:
+            across, up = ChartAxis.over(xs, counted=self.counted), ChartAxis.over(ys, may_log=True)
+        return across, up, [_stroke(line, across, up) for line in lines], _hover_strips(lines, across)
 
 
 def _downsample(line: Line) -> Line:
@@ -242,10 +220,8 @@ def _hover_strips(lines: Sequence[Line], across: ChartAxis) -> list[HoverStrip]:
         found.append((float(across.percent(x)), readable(x), hover_values))
     borders = [0.0, *((one[0] + other[0]) / 2 for one, other in pairwise(found)), 100.0]
     return [
-        HoverStrip(
-            round(left, 2), round(right - left, 2), round(100 * (anchor - left) / (right - left)), at, hover_values
-        )
-        for (anchor, at, hover_values), (left, right) in zip(found, pairwise(borders), strict=True)
+        HoverStrip(round(left, 2), round(right - left, 2), round(100 * (anchor - left) / (right - left)), at, values)
+        for (anchor, at, values), (left, right) in zip(found, pairwise(borders), strict=True)
     ]
 
 
@@ -281,7 +257,6 @@ class Arrow(NamedTuple):
 
 @dataclass(frozen=True)
 class Drawing:
-    kind = "graph"
     width: int
     height: int
     captions: list[Box]

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +22,8 @@ from jagline.remote._objects import as_url
 from jagline.runs._layout import HISTORY, PAGE_SIGNATURE, REPORT_DATA, REPORT_PAGE
 from jagline.runs._run import Run, summarise_run
 from jagline.store._store import Store
-from jagline.tools._report._charts import ABSENT, Line, chart, drawable_number, duration, percentage, readable
-from jagline.tools._report._panels import Card, Findings, Plot, card_of, grid, read_findings
+from jagline.tools._report._charts import ABSENT, Chart, Line, drawable_number, duration, percentage, readable
+from jagline.tools._report._panels import Card, Findings, card_of, grid, read_findings
 from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import NewerFormatError, PathLike, explaining_os_errors, refuse_foreign_file
 
@@ -39,34 +39,37 @@ class Score(NamedTuple):
     interval: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunFacts:
     """A run, ready for the page.
 
-    Args:
+    Attributes:
         history: For each key of `metrics.jsonl`, an array of (step, rows, value), with NaN for null.
         scores: The test and validation scores, where the run has them.
         rows: For each of those splits, a value that is equal for runs which were scored on the same rows.
         seconds: The time spent in each phase.
     """
 
-    name: str
-    colour: int
-    recipe: str
-    finished: bool
-    outline: list[str]
-    kept_step: float
-    history: dict[str, np.ndarray]
-    warnings: list[str]
-    scores: dict[str, dict[str, Score]]
-    rows: dict[str, str]
-    seconds: dict[str, float]
-    settings: dict[str, str]
-    cards: list[Card]
-
-
-def facts_of(runs: Sequence[Run]) -> list[RunFacts]:
-    return [_facts(run, name, colour) for colour, (name, run) in enumerate(_by_short_name(runs).items())]
+    def __init__(self, run: Run, name: str, colour: int) -> None:
+        self.name, self.colour, self.finished = name, colour, run.finished
+        self.recipe = str(run.settings.get("recipe", ""))
+        summary, self.history = summarise_run(run), _history(run)
+        found, self.cards = _findings(run)
+        scores = {"test": found.test, "validation": found.validation | run.metrics}
+        self.scores = {split: flat for split, own in scores.items() if (flat := _single_scores(own))}
+        rows = _encoded_rows(run) | found.rows
+        self.rows = {split: str(known or f"those of {name}") for split, known in rows.items()}
+        self.seconds = {
+            key.removeprefix("seconds_"): spent
+            for key, points in self.history.items()
+            if key.startswith("seconds_") and (spent := float(np.nansum(points[:, 2]))) > 0
+        }
+        self.outline = list(_outline(summary, self.history, self.seconds))
+        self.kept_step = drawable_number(summary.get("kept_step"))
+        leaks = run.settings.get("leaks", {}) if self.recipe else {}
+        self.warnings = list(dict.fromkeys(map(str, [*leaks.values(), *found.warnings])))
+        attached = _recipe_settings(run.settings) if self.recipe else {"attached": run.settings}
+        length = {"steps": summary.get("total_steps"), "trained parameters": _trained_parameters(run)}
+        self.settings = dict(_flatten_settings(attached | length | summary["settings"]))
 
 
 def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
@@ -79,37 +82,6 @@ def _by_short_name(runs: Sequence[Run]) -> dict[str, Run]:
         return "/".join(next((end for end in ends if all(other[-len(end) :] != end for other in others)), path))
 
     return {name(path): run for path, run in by_path.items()}
-
-
-def _facts(run: Run, name: str, colour: int) -> RunFacts:
-    summary, history = summarise_run(run), _history(run)
-    found, cards = _findings(run)
-    scores = {"test": found.test, "validation": found.validation | run.metrics}
-    rows = _encoded_rows(run) | found.rows
-    seconds = {
-        key.removeprefix("seconds_"): spent
-        for key, points in history.items()
-        if key.startswith("seconds_") and (spent := float(np.nansum(points[:, 2]))) > 0
-    }
-    recipe = str(run.settings.get("recipe", ""))
-    leaks = run.settings.get("leaks", {}) if recipe else {}
-    attached = _recipe_settings(run.settings) if recipe else {"attached": run.settings}
-    length = {"steps": summary.get("total_steps"), "trained parameters": _trained_parameters(run)}
-    return RunFacts(
-        name=name,
-        colour=colour,
-        recipe=recipe,
-        finished=run.finished,
-        outline=list(_outline(summary, history, seconds)),
-        kept_step=drawable_number(summary.get("kept_step")),
-        history=history,
-        warnings=list(dict.fromkeys(map(str, [*leaks.values(), *found.warnings]))),
-        rows={split: str(known or f"those of {name}") for split, known in rows.items()},
-        scores={split: flat for split, own in scores.items() if (flat := _single_scores(own))},
-        seconds=seconds,
-        settings=dict(_flatten_settings(attached | length | summary["settings"])),
-        cards=cards,
-    )
 
 
 def _encoded_rows(run: Run) -> dict[str, str | None]:
@@ -156,7 +128,7 @@ def _score_table(name: str, group: Mapping[str, Any], split: str) -> Card:
     rows = {key: own if isinstance(own, dict) else {"score": own} for key, own in group.items()}
     columns = list(dict.fromkeys(column for own in rows.values() for column in own))
     cells = [[key, *map(own.get, columns)] for key, own in rows.items()]
-    return Card(f"Scores of the {name}", grid(["", *columns], cells), split=split)
+    return Card(f"Scores of the {name}", "table", grid(["", *columns], cells), split=split)
 
 
 def _single_scores(scores: Mapping[str, Any]) -> dict[str, Score]:
@@ -255,7 +227,7 @@ _COUNTERS = ("step", "epoch", "rows")
 def curves(runs: Sequence[RunFacts]) -> Iterator[Card]:
     """The history charts. One run has all its losses in one chart; several share a chart for each key."""
     by_rows = len({(run.settings.get("batch_size"), run.settings.get("token_budget")) for run in runs}) > 1
-    alone = len(runs) == 1
+    alone, x_name = len(runs) == 1, "rows" if by_rows else "step"
     for title, keys in _charts(runs).items():
         having = [run for run in runs if run.history.keys() & keys]
         are_scores = all(key.startswith("valid_") for key in keys)
@@ -268,7 +240,7 @@ def curves(runs: Sequence[RunFacts]) -> Iterator[Card]:
             ]
             from_zero = any(key in _FROM_ZERO for key in keys)
             if lines and ("skipped" not in keys or any((line.y > 0).any() for line in lines)):
-                yield Card(title, chart(lines, "rows" if by_rows else "step", counted=True, from_zero=from_zero))
+                yield Card(title, "chart", Chart(lines, x_name, counted=True, from_zero=from_zero))
 
 
 def _charts(runs: Sequence[RunFacts]) -> dict[str, Mapping[str, str]]:
@@ -334,7 +306,7 @@ def write_own_page(runs: Sequence[Run], place: PathLike) -> str:
 
 
 def write_page(runs: Sequence[Run], place: PathLike) -> None:
-    facts = facts_of(runs)
+    facts = [RunFacts(run, name, colour) for colour, (name, run) in enumerate(_by_short_name(runs).items())]
     shared_cards, own_cards = _cards(facts)
     differing, same = _settings(facts)
     blocks = list(_score_blocks(facts))
@@ -389,24 +361,21 @@ def _cards(runs: Sequence[RunFacts]) -> tuple[list[Card], dict[str, list[Card]]]
 
     Side by side, cards of training rows are left out: they would favour the run that has overfitted most.
     """
-    if len(runs) > 1:
-        runs = [replace(run, cards=[card for card in run.cards if card.split != "training"]) for run in runs]
-    alike: dict[Any, list[tuple[RunFacts, Card, Plot]]] = defaultdict(list)
-    for run in runs:
-        for card in run.cards:
-            if isinstance(plot := card.body, Plot) and len(plot.lines) == 1:
+    cards = {run: [card for card in run.cards if len(runs) == 1 or card.split != "training"] for run in runs}
+    alike: dict[Any, list[tuple[RunFacts, Card]]] = defaultdict(list)
+    for run, own in cards.items():
+        for card in own:
+            if card.kind == "chart" and len(card.body.lines) == 1:
                 rows = run.rows.get(card.split, run.name)
-                alike[card.title, card.split, rows, plot.x_name, plot.y_name].append((run, card, plot))
-    groups = [group for group in alike.values() if len({run.name for run, _, _ in group}) > 1]
-    joined = {id(card) for group in groups for _, card, _ in group}
-    own = {run.name: [card.lay_out() for card in run.cards if id(card) not in joined] for run in runs}
-    return [_overlay(group) for group in groups], own
+                alike[card.title, card.split, rows, card.body.x_name, card.body.y_name].append((run, card))
+    groups = [group for group in alike.values() if len({run for run, _ in group}) > 1]
+    joined = {id(card) for group in groups for _, card in group}
+    others = {run.name: [card for card in own if id(card) not in joined] for run, own in cards.items()}
+    return [_overlay(group) for group in groups], others
 
 
-def _overlay(group: Sequence[tuple[RunFacts, Card, Plot]]) -> Card:
-    lines = [replace(plot.lines[0], name=run.name, colour=run.colour) for run, _, plot in group]
-    notes = [f"{run.name}: {note}" for run, card, _ in group for note in card.notes]
-    _, first, plot = group[0]
-    if all(card.notes == first.notes for _, card, _ in group):
-        notes = list(first.notes)
-    return replace(first, body=replace(plot, lines=lines).chart(), notes=notes)
+def _overlay(group: Sequence[tuple[RunFacts, Card]]) -> Card:
+    lines = [replace(card.body.lines[0], name=run.name, colour=run.colour) for run, card in group]
+    first, notes = group[0][1], [f"{run.name}: {note}" for run, card in group for note in card.notes]
+    are_equal = all(card.notes == first.notes for _, card in group)
+    return replace(first, body=replace(first.body, lines=lines), notes=first.notes if are_equal else notes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jagline.runs._layout import REPORT_DATA
 from jagline.runs._run import Run
-from jagline.tools._report._charts import Chart, Drawing, Line, chart, drawable_number, drawing, percentage, readable
+from jagline.tools._report._charts import Chart, Drawing, Line, drawable_number, drawing, percentage, readable
 from jagline.util._errors import JaglineError
 from jagline.util._files import JSON_SIGNATURE, json_safe, read_versioned, refuse_foreign_file, replacing
 
@@ -62,30 +62,11 @@ def read_findings(run: Run) -> Findings:
 # --- From a panel's JSON to a card. Every value becomes a string or a number on the way.
 
 
-@dataclass(frozen=True)
-class Plot:
-    """Lines that are not laid out yet, since those of other runs may join them."""
-
-    lines: list[Line]
-    x_name: str
-    y_name: str
-    diagonal: bool
-
-    def chart(self) -> Chart:
-        return chart(self.lines, self.x_name, self.y_name, diagonal=self.diagonal)
-
-
 class Bar(NamedTuple):
     name: str
     value: str
     left: float
     width: float
-
-
-@dataclass(frozen=True)
-class BarList:
-    kind = "bars"
-    bars: list[Bar]
 
 
 class Cell(NamedTuple):
@@ -95,29 +76,14 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
-    kind = "table"
-    columns: list[Cell]
-    rows: list[list[Cell]]
-
-
-@dataclass(frozen=True)
-class Texts:
-    kind = "texts"
-    texts: dict[str, list[tuple[str, float]]]
-
-
-@dataclass(frozen=True)
 class Card:
-    """One titled box on the page. `split` names the rows that it describes."""
+    """One titled box on the page. `kind` names the template's macro that draws `body`, and `split` its rows."""
 
     title: str
-    body: Plot | Chart | BarList | Grid | Texts | Drawing
+    kind: str
+    body: Any
     notes: Sequence[str] = ()
     split: str = ""
-
-    def lay_out(self) -> "Card":
-        return replace(self, body=self.body.chart()) if isinstance(self.body, Plot) else self
 
 
 def card_of(panel: Any) -> Card | None:
@@ -125,8 +91,8 @@ def card_of(panel: Any) -> Card | None:
     try:
         if panel["kind"] not in _BODIES:
             return None
-        notes = [str(panel["note"])] if panel["note"] else []
-        return Card(str(panel["title"]), _BODIES[panel["kind"]](panel), notes, str(panel["split"]))
+        (kind, body_of), notes = _BODIES[panel["kind"]], [str(panel["note"])] if panel["note"] else []
+        return Card(str(panel["title"]), kind, body_of(panel), notes, str(panel["split"]))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         title = panel.get("title") if isinstance(panel, dict) else None
         raise JaglineError(f"the panel {title!r} is malformed ({type(error).__name__}: {error})") from error
@@ -138,17 +104,16 @@ def checked_panel(panel: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool = False) -> Grid:
+def grid(columns: Iterable[Any], rows: Sequence[Sequence[Any]], *, shaded: bool = False) -> list[list[Cell]]:
+    """A table's header, and then its rows."""
     names = [str(name) for name in columns]
     numbers = np.array([[drawable_number(cell) for cell in row] for row in rows]).reshape(len(rows), len(names))
     sizes = np.abs(np.nan_to_num(numbers))
     shares = sizes / (sizes.max(initial=0) or 1) if shaded else np.zeros_like(sizes)
     shades = (shares**0.7).round(2).tolist()  # the power lets small values show
     numeric = np.isfinite(numbers).any(0).tolist()
-    return Grid(
-        [Cell(name, is_number, 0) for name, is_number in zip(names, numeric, strict=True)],
-        [list(map(Cell, map(_cell_text, row), numeric, own)) for row, own in zip(rows, shades, strict=True)],
-    )
+    cells = [list(map(Cell, map(_cell_text, row), numeric, own)) for row, own in zip(rows, shades, strict=True)]
+    return [[Cell(name, is_number, 0) for name, is_number in zip(names, numeric, strict=True)], *cells]
 
 
 def _cell_text(value: Any) -> str:
@@ -156,16 +121,16 @@ def _cell_text(value: Any) -> str:
     return f"{value:.3f}" if isinstance(value, float) and (0.001 <= abs(value) < 1000 or not value) else readable(value)
 
 
-def _plot(panel: Mapping[str, Any]) -> Plot:
+def _chart(panel: Mapping[str, Any]) -> Chart:
     lines = []
     for colour, (name, points) in enumerate(panel["lines"].items()):
         pairs = np.array([(drawable_number(x), drawable_number(y)) for x, y in points]).reshape(-1, 2)
         pairs = pairs[np.isfinite(pairs[:, 0])]
         lines.append(Line(name, pairs[:, 0], pairs[:, 1], colour))
-    return Plot(lines, str(panel["x"]), str(panel["y"]), bool(panel["diagonal"]))
+    return Chart(lines, str(panel["x"]), str(panel["y"]), bool(panel["diagonal"]))
 
 
-def _bars(panel: Mapping[str, Any]) -> BarList:
+def _bars(panel: Mapping[str, Any]) -> list[Bar]:
     pairs = [(str(name), drawable_number(value)) for name, value in panel["bars"]]
     ends = [0.0, *(value for _, value in pairs if not math.isnan(value))]
     low, span, text = min(ends), max(ends) - min(ends) or 1, percentage if panel["percent"] else readable
@@ -173,15 +138,15 @@ def _bars(panel: Mapping[str, Any]) -> BarList:
     for name, value in pairs:
         start, stop = sorted(100 * (end - low) / span for end in (0, 0 if math.isnan(value) else value))
         bars.append(Bar(name, text(value), round(start, 1), round(stop - start, 1)))
-    return BarList(bars)
+    return bars
 
 
-def _texts(panel: Mapping[str, Any]) -> Texts:
+def _texts(panel: Mapping[str, Any]) -> dict[str, list[tuple[str, float]]]:
     def strength(mark: Any) -> float:
         return round(min(drawable_number(mark), 1), 2) if drawable_number(mark) > 0 else 0
 
     texts = panel["texts"].items()
-    return Texts({name: [(str(piece), strength(mark)) for piece, mark in pieces] for name, pieces in texts})
+    return {name: [(str(piece), strength(mark)) for piece, mark in pieces] for name, pieces in texts}
 
 
 def _graph(panel: Mapping[str, Any]) -> Drawing:
@@ -194,10 +159,10 @@ def _graph(panel: Mapping[str, Any]) -> Drawing:
     return drawing([str(caption) for caption in panel["rows"]], triples("nodes"), triples("edges"))
 
 
-_BODIES: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    "curves": _plot,
-    "bars": _bars,
-    "table": lambda panel: grid(panel["columns"], panel["rows"], shaded=bool(panel["shaded"])),
-    "marked_text": _texts,
-    "graph": _graph,
+_BODIES: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
+    "curves": ("chart", _chart),
+    "bars": ("bars", _bars),
+    "table": ("table", lambda panel: grid(panel["columns"], panel["rows"], shaded=bool(panel["shaded"]))),
+    "marked_text": ("texts", _texts),
+    "graph": ("graph", _graph),
 }
