@@ -73,8 +73,11 @@ def column(port: dict, cells: list) -> np.ndarray:
             raise TypeError(f"{port['name']} takes a string. {port['meaning']}")
         return np.array(["" if cell is None else str(cell) for cell in cells], object)
     missing = np.full(port["shape"][1:], np.nan)
-    numbers = np.array([missing if cell is None else cell for cell in cells], np.float64)
-    return numbers.reshape(len(cells), *missing.shape)
+    try:
+        numbers = np.array([missing if cell is None else cell for cell in cells], np.float64)
+        return numbers.reshape(len(cells), *missing.shape)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{port['name']} takes numbers. {port['meaning']}") from error
 
 
 def stamp() -> list:
