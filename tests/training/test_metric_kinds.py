@@ -107,12 +107,23 @@ def test_a_metric_that_needs_more_than_one_batch_is_no_mistake(tmp_path, train, 
     assert run.finished
 
 
-@pytest.mark.parametrize(("name", "pick", "warns"), [("bpc", min, False), ("fid", min, False), ("mine", max, True)])
-def test_a_scores_direction_is_known_or_gets_a_warning(tmp_path, train, valid, capsys, name, pick, warns):
-    metrics = {name: lambda outputs, columns: outputs.std()}
+@pytest.mark.parametrize("name", ["bpc", "fid", "mine", "incorrect_share", "one_minus_auc"])
+def test_a_scores_direction_is_known_or_the_loss_picks_the_model(tmp_path, train, valid, capsys, name):
+    metrics = {name: lambda outputs, columns: 1 / outputs.std()}
     run = jl.fit(Net(), BCE, train, out=tmp_path, valid=valid, metrics=metrics, epochs=3, **HOW)
-    assert run.metrics[name] == pick(line[f"valid_{name}"] for line in run.history)
-    assert capsys.readouterr().err.count(f"a higher {name} counts as better") == warns
+    picking = name if name in ("bpc", "fid") else "loss"
+    assert run.metrics[picking] == min(line[f"valid_{picking}"] for line in run.history)
+    assert capsys.readouterr().err.count("the validation loss picks the best model") == (picking == "loss")
+
+
+def test_a_best_score_of_unknown_direction_is_refused_before_training(tmp_path, train, valid):
+    how = HOW | {"out": tmp_path, "valid": valid, "metrics": {"mine": lambda outputs, columns: outputs.std()}}
+    steps = []
+    with pytest.raises(jl.JaglineError, match="higher or a lower mine is better; add direction="):
+        jl.fit(Net(), BCE, train, validation=jl.Validation(best="mine"), callbacks=steps.append, **how)
+    assert not steps
+    run = jl.fit(Net(), BCE, train, validation=jl.Validation(best="mine", direction="min"), epochs=3, **how)
+    assert run.metrics["mine"] == min(line["valid_mine"] for line in run.history)
 
 
 def test_metrics_without_validation_data_and_a_short_name_are_explained(tmp_path, train, capsys):

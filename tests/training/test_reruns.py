@@ -1,9 +1,13 @@
 """A rerun in the same folder is the same job, or it is refused. Work that was done is not lost."""
 
 import argparse
+import os
+import re
+import shutil
 import time
 from collections import UserDict
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from toys import Crash, crash_after
 
 import jagline as jl
+from jagline.training.start import _identity
 
 
 class Stretched(nn.Module):
@@ -237,3 +242,92 @@ def test_a_callback_is_given_only_the_events_that_it_names(tmp_path):
     callback.events = ["epoch"]
     with pytest.raises(jl.JaglineError, match="there is no event 'epoch'"):
         by_fit(tmp_path / "other", perceptron(), callbacks=[callback])
+
+
+class Looking(nn.Module):
+    """It reads its factor from a file in each pass, and keeps a log."""
+
+    def __init__(self, source, log):
+        super().__init__()
+        self.source, self.log = source, log
+
+    def forward(self, x):
+        self.note()
+        source = Path(self.source)
+        return x * float((source / "factor.txt" if source.is_dir() else source).read_text())
+
+    def note(self):
+        with self.log.open("a") as file:
+            print("a pass", file=file)
+
+
+@pytest.mark.parametrize("naming", [str, Path, lambda file: str(file.parent), os.path.relpath])
+def test_a_file_that_the_model_reads_may_move_and_must_not_change(tmp_path, monkeypatch, naming):
+    def run(folder, factor, **options):
+        (folder := tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(folder)
+        (folder / "factor.txt").write_text(factor)
+        (log := folder / f"{folder.name}.log").write_text(str(time.time()))
+        return by_fit(tmp_path / "run", perceptron(Looking(naming(folder / "factor.txt"), log)), **options)
+
+    run("first", "2")
+    for folder in ("first", "other"):
+        with pytest.raises(jl.JaglineError, match=r"the files of model\.1\.source: their content had"):
+            run(folder, "3")
+    assert distance(run("moved", "2", epochs=2), by_hand(perceptron(Stretched(2)), epochs=2)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("/m/01g317", "/m/04yx4"),
+        ("s3://bucket/v1/words.txt", "s3://bucket/v2/words.txt"),
+        (time.time() - 3e5, time.time() - 2e5),
+        (time.time() // 1 + 2e5, time.time() // 1 + 3e5),
+        ("hunter2", "swordfish"),
+        (["user", "hunter2"], ["user", "swordfish"]),
+        ({"sk-hunter2": 1}, {"sk-swordfish": 1}),
+        ("https://user:hunter2@host/a", "https://user:swordfish@host/b"),
+    ],
+    ids=["id", "url", "past", "future", "secret", "listed", "key", "password"],
+)
+def test_a_changed_string_or_time_is_refused_and_no_secret_is_kept_or_shown(tmp_path, first, second):
+    def run(setting):
+        deadline = time.time() + 3600
+        return by_fit(tmp_path, perceptron(), lambda output, y: output.sum() * bool(setting) * bool(deadline))
+
+    run(first)
+    with pytest.raises(jl.JaglineError, match=r"loss\.setting") as refusal:
+        run(second)
+    assert not re.search("hunter2|swordfish", str(refusal.value) + (tmp_path / "config.json").read_text())
+    assert run(first)
+
+
+class InFiles(Dataset):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, row):
+        return INPUTS[row % 60], int((self.folder / f"{row}.txt").read_text())
+
+
+@pytest.mark.parametrize("has_time_for_all_rows", [True, False])
+def test_one_changed_file_of_a_dataset_is_seen_and_a_copy_is_no_change(tmp_path, monkeypatch, has_time_for_all_rows):
+    def run(folder):
+        return by_fit(tmp_path / "run", perceptron(), data=DataLoader(InFiles(tmp_path / folder), 100))
+
+    monkeypatch.setattr(_identity, "_LEAST_SECONDS", 60 * has_time_for_all_rows)
+    monkeypatch.setattr(_identity, "_SHARE_OF_TRAINING", 0)
+    (tmp_path / "rows").mkdir()
+    for row in range(300):
+        (tmp_path / "rows" / f"{row}.txt").write_text("1")
+    first = run("rows")
+    shutil.copytree(tmp_path / "rows", tmp_path / "copy", copy_function=shutil.copy)
+    (tmp_path / "rows" / "result.json").write_text("{}")
+    assert distance(run("copy"), first) == distance(run("rows"), first) == 0
+    (tmp_path / "rows" / "299.txt").write_text("2")
+    with pytest.raises(jl.JaglineError, match="300 rows had the digest" if has_time_for_all_rows else "files have ch"):
+        run("rows")

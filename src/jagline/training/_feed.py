@@ -79,7 +79,7 @@ def even_bounds(items: int, parts: int) -> list[int]:
     return [part * size + min(part, larger) for part in range(parts + 1)]
 
 
-def seed_dataset(source: DatasetSource, seed: int) -> None:
+def _seed_dataset(source: DatasetSource, seed: int) -> None:
     """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
     if source.known_columns is None:
         with undoing_changes(reach_of_data(source)), _progress.at(0, 0, 1):
@@ -106,9 +106,9 @@ class _BatchPosition(NamedTuple):
     epoch: int
 
 
-def _fetch_seeded(source: DatasetSource, generators: UserGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
+def fetch_seeded(source: DatasetSource, generators: UserGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
     rows, seed, position = wanted
-    seed_dataset(source, seed)
+    _seed_dataset(source, seed)
     generators.seed(seed)
     with _progress.at(*position):
         return source.fetch(rows)
@@ -261,7 +261,7 @@ class Feed:
         seeded = (
             (rows, derive_seed(self.seed, Stream.DATASET, *at.seeded_by), self._position(at)) for rows, at in wanted
         )
-        fetch = partial(_fetch_seeded, source, self.generators)
+        fetch = partial(fetch_seeded, source, self.generators)
         return in_processes(fetch, seeded, loaders, source) if loaders else map(fetch, seeded)
 
     def _position(self, place: _BatchPosition) -> tuple[int, int, int]:

@@ -271,14 +271,24 @@ class Job:
         plan, length = self.plan_for_seed(seed)
         return replace(self, seed=seed, train=plan, length=length)
 
-    def selection_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
-        """The name of the score that picks the best model, and whether its "max" or its "min" is best."""
+    def first_score(self, scores: dict[str, float]) -> tuple[str, Direction | None]:
+        """The score that `best` names, or else the first, and whether its "max" or its "min" is best, if known."""
         name = self.validation.best or next(iter(scores))
         if name not in scores:
             raise JaglineError(
                 f"validation has no score named {name!r} to pick the best model; {choices(name, scores)}"
             )
-        return name, self.validation.direction or direction_of(name, self.metrics) or "max"
+        return name, self.validation.direction or direction_of(name, self.metrics)
+
+    def selection_score(self, scores: dict[str, float]) -> tuple[str, Direction]:
+        """The score that picks the best model. A guess at a direction could keep the worst, so then the loss does."""
+        name, direction = self.first_score(scores)
+        if direction is None and self.validation.best:
+            raise JaglineError(
+                f"nothing shows whether a higher or a lower {name} is better; add direction='max' or direction='min' "
+                "to jl.Validation"
+            )
+        return ("loss", "min") if direction is None else (name, direction)
 
     def note_inputs(self) -> None:
         """Protect the job's stores from being overwritten by its outputs."""

@@ -53,8 +53,8 @@ class Validation:
         at_start: Also validate before the first step.
         batch_size: Rows in a validation batch. By default, batches are sized as in training.
         best: The score that picks the best model; by default the first metric, else "loss".
-        direction: Whether that score is best at its "max" or "min". By default as its metric or its name says,
-            and otherwise "max", with a warning.
+        direction: Whether that score is best at its "max" or "min". By default as its metric or its name says.
+            If they do not, the loss picks the best model, and a `best` is refused.
         patience: Stop after this many validations in a row without a better score.
         write_predictions: Keep each validation's outputs in `predictions/step-N.parquet`.
     """

@@ -177,13 +177,13 @@ class _TorchRates(Rates):
     def _score_in(self, scores: dict[str, float]) -> float:
         if not self._follows_a_score:
             return 0.0
-        name, direction = self._job.selection_score(scores)
+        name, direction = self._job.first_score(scores)
         if self._monitor is None and self._scheduler.mode == "max" and direction == "min":
             raise JaglineError(
                 f"ReduceLROnPlateau has mode='max', and {name} is best when lowest; name the score that it follows "
                 "with jl.Scheduler(monitor=...)"
             )
-        name = self._monitor or (name if direction == self._scheduler.mode else "loss")
+        name = self._monitor or (name if (direction or "max") == self._scheduler.mode else "loss")
         if name not in scores:
             raise JaglineError(f"validation has no score named {name!r} for the scheduler; {choices(name, scores)}")
         return scores[name]

@@ -19,7 +19,7 @@ from jagline.training._callbacks import Event, EventKind, LateCheckpoint, subscr
 from jagline.training._losses import LossTotals, add_totals, mean_losses
 from jagline.training._state import DRIFTED, TrainState
 from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator, write_predictions
-from jagline.training.evaluation._metrics import direction_of, hiding_process_group
+from jagline.training.evaluation._metrics import hiding_process_group
 from jagline.training.objects._watch import GENERATORS, MISSING, Watch
 from jagline.training.start._identity import sample_datasets
 from jagline.training.step._update import Outcome, StepVerdict
@@ -183,8 +183,9 @@ class Recorder(Listener):
         self._subscribers = {kind: subscribers_of(job.callbacks, kind) for kind in get_args(EventKind)}
         self._state = state
         self._shared_values = Watch(state.reach.holders if state.group.size > 1 and job.callbacks else ())
-        self._last_line_time, self._last_line_rows = time.monotonic(), progress.rows
-        self._may_warn_of_direction = job.validation.direction is None
+        self._started = self._last_line_time = time.monotonic()
+        self._last_line_rows = progress.rows
+        self._has_checked_scores = False
         # The kinds of save whose snapshot memory is still to be prepared.
         self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
         every = AUTO_STEPS if job.checkpoint_every == "auto" else job.checkpoint_every
@@ -216,10 +217,13 @@ class Recorder(Listener):
         return bool(self._subscribers["step"]) and self._run_callbacks("step", mean_losses(losses))
 
     def check_scores(self, scores: dict[str, float]) -> None:
-        name, _ = self._job.selection_score(scores)
-        if self._may_warn_of_direction and direction_of(name, self._job.metrics) is None:
-            say(f"warning: a higher {name} counts as better; jl.Validation(direction=...) confirms or corrects it")
-        self._may_warn_of_direction = False
+        name = self._job.first_score(scores)[0]
+        if self._job.selection_score(scores)[0] != name and not self._has_checked_scores:
+            say(
+                f"the validation loss picks the best model, since nothing shows whether a higher or a lower {name} is "
+                f"better; to pick by {name}, pass validation=jl.Validation(direction='max') or 'min'"
+            )
+        self._has_checked_scores = True
 
     def on_validation(self, evaluated: EvaluationResult) -> bool:
         """Keep the model if it is the best so far."""
@@ -276,7 +280,8 @@ class Recorder(Listener):
         job, progress = self._job, self._progress
         with self._status.doing(Activity.NO_TIMEOUT):
             self._report(self._saver.take_saved(wait=True))
-            progress.log_bytes, progress.datasets = self._history.size(), sample_datasets(job, progress.step)
+            seconds = time.monotonic() - self._started if progress.finished else None
+            progress.log_bytes, progress.datasets = self._history.size(), sample_datasets(job, progress.step, seconds)
             keep = job.recovery.keep_checkpoints
             self._saver.save_checkpoint(progress, keep, first=self._history.sync, at_once=at_once)
         self.report_saves()

@@ -270,9 +270,12 @@ _LOWER_IS_BETTER = re.compile(
     re.IGNORECASE,
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"auc|auroc|acc|f1|precision|recall|ndcg|mrr|bleu|rouge|corr|(^|_)(hr|hits?|m?ap|m?iou|dice|r2|psnr|ssim)($|[_@])",
+    r"auc|auroc|f1|precision|recall|ndcg|mrr|bleu|rouge|quality|reward|kappa|spearman|pearson|jaccard|exact_match"
+    r"|(?<!in)(acc(?![a-z])|accura|corr(?![a-z])|corr(ect|elat|coef))"
+    r"|(^|_)(hr|hits?|m?ap|m?iou|dice|r2|mcc|psnr|ssim)($|[_@])",
     re.IGNORECASE,
 )
+_REVERSED = re.compile(r"(^|_)(neg|minus|free|gap|drop)($|_)|^1 ?-|(in|un)equality", re.IGNORECASE)  # "one_minus_auc"
 
 
 class Accumulator(Protocol):
@@ -432,6 +435,8 @@ def direction_of(name: str, metrics: Sequence[Metric] = ()) -> Direction | None:
             return "max" if higher else "min"
         if metric.name == name and isinstance(metric.given, str):
             name = metric.given.partition(":")[0]
+    if _REVERSED.search(name):
+        return None
     return "min" if _LOWER_IS_BETTER.search(name) else "max" if _HIGHER_IS_BETTER.search(name) else None
 
 

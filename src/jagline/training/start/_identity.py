@@ -2,14 +2,17 @@
 
 import enum
 import json
+import math
 import os
 import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cache, partial
 from itertools import count, islice
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,9 +20,8 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from jagline.loading import _progress
 from jagline.loading._dataset import DatasetSource
 from jagline.loading._memory_store import MemoryStore
 from jagline.loading._plan import Plan
@@ -30,7 +32,7 @@ from jagline.runs._weights import model_tensors, saved_name
 from jagline.store._columns import Column
 from jagline.store._store import Store
 from jagline.training._callbacks import Unfreeze, WeightAverage
-from jagline.training._feed import digest_of, seed_dataset
+from jagline.training._feed import digest_of, fetch_seeded
 from jagline.training._job import Job
 from jagline.training._losses import WholeBatch
 from jagline.training._optimizer import parameter_order, restoring_optimizer
@@ -57,6 +59,7 @@ from jagline.training.objects._watch import (
     generator_state,
     undoing_changes,
 )
+from jagline.training.start._files import describe_data_files, describe_files, have_data_files_changed, is_path
 from jagline.util._errors import JaglineError
 from jagline.util._files import PathLike
 from jagline.util._optimizers import kind_of
@@ -69,8 +72,12 @@ _SAMPLED = 1 << 16  # of a larger tensor's numbers, or of a longer column's rows
 _SAMPLED_OBJECTS = 2048  # of a longer container's items, unless they are all numbers or text
 _ATOMS = {int, float, str, bytes, bool, type(None)}
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:[0-9]+)?")
-_NOT_SHOWN = re.compile("token$|secret|password|credential|api_?key", re.IGNORECASE)
 _YEAR = 3.2e7  # seconds
+# Any other string may be a secret, and is given as its digest.
+_SHOWN_STRINGS = re.compile(
+    "'(|none|mean|batchmean|sum|avg|max|min|first|last|cls|concat|dot|cosine|linear|l1|l2|relu|gelu|silu|tanh|sigmoid"
+    "|softmax|same|valid|zeros|reflect|nearest|bilinear|left|right|train|test)'"
+)
 
 
 def describe_objects(reach: Reach) -> dict[str, Any]:
@@ -81,15 +88,17 @@ def describe_objects(reach: Reach) -> dict[str, Any]:
             values[f"the number of parts of {path}"] = str(len(module))
     for holder in reach.with_role("step", "between"):
         values |= _settings_in(holder, reach)
+    values = {stored_name(name): text for name, text in values.items()}
     code = {path: _code_of(function) for path, function in reach.functions.items()}
-    return {"values": values, "python": sys.implementation.cache_tag, "code": code}
+    files = {stored_name(name): found for name, found in describe_files(reach).items()}
+    return {"values": values, "python": sys.implementation.cache_tag, "code": code, "files": files}
 
 
 def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
     owner, items = holder.owner, {key: value for key, value in holder.items().items() if holder.is_read(key)}
     if holder.is_dict:
         is_itemised = len(holder.values) <= MOST_ITEMS and all(map(is_atom, items))
-        yield f"{holder.path}[...]", text_of(set(items) if is_itemised else holder.values, depth=1)
+        yield f"{holder.path}[...]", stored_text(set(items) if is_itemised else holder.values, depth=1)
         if not is_itemised:
             return
     is_library = (
@@ -102,15 +111,30 @@ def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
             or reach.is_installation_flag(holder, key, value is False or value)
         ):
             continue
-        if not (is_library and re.search("^_|version", key)) and (text := text_of(value)):
-            yield holder.name_of(key), _digest(text) if _NOT_SHOWN.search(str(key)) and isinstance(value, str) else text
+        if not (is_library and re.search("^_|version", key)) and (text := stored_text(value)):
+            yield holder.name_of(key), text
+
+
+def stored_text(value: Any, depth: int = 0) -> str:
+    """`text_of` as a run keeps it and a message shows it: with no string that may be a secret."""
+    text = text_of(value, depth)
+    has_strings = re.search("['\"]", _SHOWN_STRINGS.sub("", text))
+    return f"a {type(value).__name__} with the digest {_digest(text)}" if has_strings else text
+
+
+def stored_name(name: str) -> str:
+    """A value's name, with a digest in place of each dict key that is no plain word."""
+    return re.sub(r"\[(?!'[A-Za-z_.]*[0-9]{0,2}'])(b?['\"].*?['\"])]", lambda key: f"[{_digest(key[1])}]", name)
+
+
+def is_same_text(was: str, now: str) -> bool:
+    return now == was or now.endswith(_digest(was))  # a run may have kept the string itself
 
 
 def text_of(value: Any, depth: int = 0) -> str:
-    """A short text that identifies a value. Empty for paths, devices and times, which do not affect results."""
-    if isinstance(value, float) and abs(value - time.time()) < _YEAR:
-        return ""
-    if isinstance(value, (os.PathLike, torch.device)) or (isinstance(value, str) and _is_path_or_device(value)):
+    """A short text that identifies a value. Empty for devices and the clock, and for paths: see `describe_files`."""
+    is_device = isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value))
+    if is_device or is_path(value) or _is_from_the_clock(value):
         return ""
     if isinstance(value, (Tensor, np.ndarray)):
         text = _numbers(value)
@@ -142,8 +166,18 @@ def _items(container: Any, depth: int) -> str:
     return f"[{', '.join(sorted(texts) if is_set else texts)}]"
 
 
-def _is_path_or_device(text: str) -> bool:
-    return bool(_DEVICE.fullmatch(text)) or text.startswith(("/", "./", "../", "~/")) or "://" in text
+def _is_from_the_clock(value: Any) -> bool:
+    """Whether this process may have made it of `time.time()`, as a start or a deadline. A chosen time is whole."""
+    return isinstance(value, float) and _process_start() - 60 < value < time.time() + _YEAR and value % 1 > 0
+
+
+@cache
+def _process_start() -> float:
+    """In `time.time()`. Where the system does not say, a day ago."""
+    with suppress(OSError, AttributeError):
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - 86400
 
 
 def _kind_of(value: Any) -> str:
@@ -229,15 +263,14 @@ def _update_hash(hasher: Any, value: Any, depth: int = 0) -> None:
             for item in items[:: len(items) // _SAMPLED + 1]:
                 _update_hash(hasher, item, depth + 1)
     elif is_atom(value):  # a folder of files may move
-        hasher.update(
-            repr(value.rpartition("/")[2] if isinstance(value, str) and _is_path_or_device(value) else value).encode()
-        )
+        hasher.update(repr(value.rpartition("/")[2] if is_path(value) else value).encode())
 
 
 # --- Identifying a Dataset, which has no fingerprint, by its rows in memory and by a sample of its rows.
 
 _GROUPS, _GROUP_ROWS = 8, 8
 _SECONDS = 0.5  # the time after which no more rows are sampled
+_LEAST_SECONDS, _SHARE_OF_TRAINING = 3.0, 0.1  # the time for reading all rows, at the run's end
 
 
 def _datasets(job: Job) -> Iterator[tuple[str, Plan, DatasetSource]]:
@@ -251,8 +284,12 @@ def digests_in_memory(job: Job) -> dict[str, str]:
     return {path: digest for found in digests for path, digest in found.items()}
 
 
-def sample_datasets(job: Job, step: int) -> dict[str, Any]:
-    """Digests of some rows of each Dataset, for a checkpoint. Training rows come from the rest of the epoch."""
+def sample_datasets(job: Job, step: int, finished_after: float | None = None) -> dict[str, Any]:
+    """Digests of some rows of each Dataset, for a checkpoint. Training rows come from the rest of the epoch.
+
+    A rerun of a finished run trains nothing, so it must miss no change. `finished_after`, the seconds that training
+    took, therefore adds a digest of all rows.
+    """
     samples: dict[str, Any] = {}
     for name, plan, source in _datasets(job):
         groups, deadline, reach = [], time.monotonic() + _SECONDS, reach_of_data(source)
@@ -264,7 +301,31 @@ def sample_datasets(job: Job, step: int) -> dict[str, Any]:
             if time.monotonic() > deadline:
                 break
         samples[name] = {"columns": [asdict(column) for column in source.columns], **groups[0], "more": groups[1:]}
+        if finished_after is not None and all(group["digest"] for group in groups) and _may_read_files(source, reach):
+            seconds = max(_LEAST_SECONDS, _SHARE_OF_TRAINING * finished_after)
+            samples[name]["all"] = _digest_of_all(source, reach, len(plan.rows(0, 0)), len(source), seconds)
+            if samples[name]["all"]["rows"] < len(source):
+                samples[name]["files"] = describe_data_files(reach)
     return samples
+
+
+def _may_read_files(source: DatasetSource, reach: Reach) -> bool:
+    rows = source.dataset
+    while type(rows) is Subset:
+        rows = rows.dataset
+    return type(rows) not in (list, TensorDataset, MemoryStore) or bool(reach.functions)
+
+
+def _digest_of_all(source: DatasetSource, reach: Reach, size: int, rows: int, seconds: float) -> dict[str, Any]:
+    """The digest of the first `rows`, or of as many as can be read in time, in batches of `size`."""
+    digests, deadline = [], time.monotonic() + seconds
+    generators = UserGenerators(reach.holders, from_own_state=False)
+    with undoing_changes(reach):
+        for first in range(0, rows, size):
+            digests.append(_batch_digest(source, generators, range(first, min(first + size, rows))))
+            if time.monotonic() > deadline:
+                break
+    return {"size": size, "rows": min(len(digests) * size, rows), "digest": _digest(repr(digests))}
 
 
 def _sample_rows(plan: Plan, epoch: int, first: int) -> list[list[int]]:
@@ -285,14 +346,20 @@ def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -
         for name in datasets.keys() & samples.keys():
             source, reach = datasets[name], reach_of_data(datasets[name])
             source.known_columns = tuple(map(Column.from_json, samples[name]["columns"]))
-            for group in (samples[name], *samples[name].get("more", ())):
-                if (
-                    group["digest"] is not None
-                    and (now := _rows_digest(source, reach, group["rows"])) != group["digest"]
-                ):
-                    found.append(f"{name}: the data's rows {group['rows']} had the digest {group['digest']}, now {now}")
-                    break
+            found += (f"{name}: {change}" for change in islice(_changed_rows(source, reach, samples[name]), 1))
     return sorted(found)
+
+
+def _changed_rows(source: DatasetSource, reach: Reach, sample: dict[str, Any]) -> Iterator[str]:
+    for group in (sample, *sample.get("more", ())):
+        if group["digest"] is not None and (now := _rows_digest(source, reach, group["rows"])) != group["digest"]:
+            yield f"the data's rows {group['rows']} had the digest {group['digest']}, now {now}"
+    if "files" in sample and have_data_files_changed(sample["files"], describe_data_files(reach)):
+        yield "some of the data's files have changed since the run finished"
+    if was := sample.get("all"):
+        read = partial(_digest_of_all, source, reach, was["size"], was["rows"], math.inf)
+        if (again := read()) != was and read() == again:  # otherwise some rows are random, and show nothing
+            yield f"the data's {was['rows']} rows had the digest {was['digest']}, now {again['digest']}"
 
 
 @contextmanager
@@ -307,13 +374,14 @@ def _with_saved_state(job: Job, state: dict[str, Any]) -> Iterator[None]:
 
 
 def _rows_digest(source: DatasetSource, reach: Reach, rows: list[int]) -> str | None:
-    with undoing_changes(reach), _progress.at(0, 0, 1):
-        try:
-            seed_dataset(source, 0)
-            UserGenerators(reach.holders, from_own_state=False).seed(0)
-            return digest_of(source.fetch(np.array(rows)))
-        except Exception:  # the types have changed, or a row cannot be read, which training will report
-            return None
+    with undoing_changes(reach):
+        return _batch_digest(source, UserGenerators(reach.holders, from_own_state=False), rows)
+
+
+def _batch_digest(source: DatasetSource, generators: UserGenerators, rows: Sequence[int]) -> str | None:
+    with suppress(Exception):  # the types have changed, or a row cannot be read, which training will report
+        return digest_of(fetch_seeded(source, generators, (np.array(rows), 0, (0, 0, 1))))
+    return None
 
 
 # --- Refusing an earlier run's table when its rows now stand for other ids.

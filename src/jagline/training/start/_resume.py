@@ -21,9 +21,11 @@ from jagline.training._job import Job
 from jagline.training._optimizer import order_difference
 from jagline.training._options import Continue, Scheduler
 from jagline.training._rates import check_lengthening
+from jagline.training.evaluation._metrics import direction_of
 from jagline.training.objects._saved import from_stored_form, is_lost, saved_values
 from jagline.training.objects._watch import batch_norms
 from jagline.training.start._continue import FirstCheckpoint
+from jagline.training.start._files import changed_files
 from jagline.training.start._identity import (
     checksum_of,
     data_differences,
@@ -31,8 +33,11 @@ from jagline.training.start._identity import (
     describe_objects,
     differences,
     digests_in_memory,
+    is_same_text,
     refuse_other_vocabulary,
     sample_datasets,
+    stored_name,
+    stored_text,
     text_of,
     with_legacy_defaults,
 )
@@ -44,7 +49,11 @@ from jagline.util._messages import say
 
 OBJECTS = "objects"  # the key in `config.json`
 
-_BEST_SETTINGS = ("first_metric", "best", "direction")  # may change until they have picked a best model
+_BEST_SETTINGS: tuple[str, ...] = (
+    "first_metric",
+    "best",
+    "direction",
+)  # may change until they have picked a best model
 _SHOWN_DIFFERENCES = 12
 _START_AGAIN = "choose another folder, or start again with resume='never' (--resume never)"
 _GO_ON = "go on with resume='anyway' (--resume anyway)"
@@ -92,6 +101,7 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     changed, other_start = _changed_values(before, now, state, trained)
     digests = {name: digest for name, digest in now.get("data", {}).items() if name not in trained}
     changed += differences(before.get("data", {}), digests, "the digest of ")
+    changed += changed_files(before.get("files", {}), now.get("files", {}), trained)
     found = _changed_settings(job, old, config, checkpoint)
     if not found and (job.resume == "anyway" or not changed):
         changed += data_differences(job, progress.datasets, state) or _changed_code(before, now)
@@ -122,6 +132,9 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
 def _changed_settings(job: Job, old: dict[str, Any], config: dict[str, Any], checkpoint: Checkpoint) -> list[str]:
     progress = checkpoint.progress
     unused = _BEST_SETTINGS if progress.best is None else ()
+    best, direction = job.validation.best, job.validation.direction
+    if best and direction == "max" and not (old["settings"].get("direction") or direction_of(best, job.metrics)):
+        unused += ("direction",)  # releases up to 0.2 assumed it
     compared = {name: value for name, value in with_legacy_defaults(old["settings"]).items() if name not in unused}
     found = [*differences(old["attached"], config["attached"]), *differences(compared, config["settings"])]
     if not found and (moved := order_difference(old, job.parameters(), job.optimizer)):
@@ -147,10 +160,11 @@ def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
     """The text of each value that training has changed, by name, or None where the text is unknown."""
     trained: dict[str, str | None] = {}
     for holder, key, form, _ in saved_values(job.reach(), state, strict=False):
-        trained[holder.name_of(key)] = None if is_lost(form) else text_of(from_stored_form(form, torch.device("cpu")))
+        value = None if is_lost(form) else stored_text(from_stored_form(form, torch.device("cpu")))
+        trained[holder.name_of(key)] = value
         if holder.is_dict:
             trained |= {holder.path: None, f"{holder.path}[...]": None}
-    return trained
+    return {stored_name(name): text for name, text in trained.items()}
 
 
 def _changed_values(
@@ -163,7 +177,8 @@ def _changed_values(
     settings, first_values = list[str](), list[str]()
     for name, text in now.get("values", {}).items():
         is_own_state = name.startswith(tuple(f"{path}." for path in state.get("own", ())))
-        if (was := before.get("values", {}).get(name, text)) != text and trained.get(name, "") not in (text, None):
+        was = before.get("values", {}).get(name, text)
+        if not is_same_text(was, text) and trained.get(name, "") not in (text, None):
             (first_values if name in trained or is_own_state else settings).append(f"{name}: was {was}, now {text}")
     return settings, first_values
 
@@ -237,7 +252,7 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         if not progress.finished:
             corrected["patience"] = config["patience"]
         if old.get(OBJECTS) and config[OBJECTS]:
-            accepted = ("python", "code", *(("values", "data") if resume == "anyway" else ()))
+            accepted = ("python", "code", *(("values", "data", "files") if resume == "anyway" else ()))
             corrected[OBJECTS] = old[OBJECTS] | {name: config[OBJECTS][name] for name in accepted}
         if (now := tracked | old | corrected) != old:
             write_config(path, now)
