@@ -6,6 +6,7 @@ pass computes them again. One thread does all of a row's head, so the bits do no
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,10 @@ from torch import Tensor
 from jagline.loading._ragged import Ragged
 from jagline.nn._cpu_math import LEAST_ELEMENTS, larger, suits_kernels
 from jagline.nn._dropout import _Dropped, draw_key, is_kept
+from jagline.tables._cpu import parallel_kernel
 from jagline.util._exp2 import LOG2_E, exp2
-from jagline.util._jit import copy_bytes, inner_kernel, kernel, pointer
-from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._jit import copy_bytes, inner_kernel, pointer
+from jagline.util._threads import team_for
 from jagline.util._tiles import NOTHING, TILE_ROWS, Strided, multiply, starting_at, strided, transposed, whole_tiles
 
 _QUERIES_AT_ONCE = 4 * TILE_ROWS
@@ -114,8 +116,8 @@ def _scratch(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
 # `tensors` are the queries, keys and values, and then the output, or its gradient and the three inputs' gradients.
 
 
-@inner_kernel
-def _forward(
+@partial(parallel_kernel, reorders=True)
+def forward(
     start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
 ) -> None:
     f32, (longest, heads, width), (tall, wide) = np.float32, sizes, _scratch(sizes)
@@ -150,8 +152,8 @@ def _forward(
         _copy(starting_at(tensors[3], begin, head), out, length, width)
 
 
-@inner_kernel
-def _backward(
+@partial(parallel_kernel, reorders=True)
+def backward(
     start: int, stop: int, offsets: Any, sizes: Sizes, causal: bool, draw: Draw, log_totals: Any, tensors: Any
 ) -> None:
     f32, (longest, heads, width), (tall, wide) = np.float32, sizes, _scratch(sizes)
@@ -193,17 +195,3 @@ def _backward(
             multiply(grad_values, transposed(weights), own_grads, (reach, count, width), adds, NOTHING)
         for number in range(3):
             _copy(starting_at(tensors[4 + number], begin, head), strided(tall, 3 + number), length, width)
-
-
-_shared_forward = parallel_over_rows(_forward, reorders=True)
-_shared_backward = parallel_over_rows(_backward, reorders=True)
-
-
-@kernel
-def forward(team: Team, *arguments: Any) -> None:
-    _shared_forward(team, arguments)
-
-
-@kernel
-def backward(team: Team, *arguments: Any) -> None:
-    _shared_backward(team, arguments)

@@ -17,7 +17,8 @@ from torch.nn.functional import linear, pad
 from jagline.loading._ragged import Ragged
 from jagline.nn._cpu_math import suits_kernels
 from jagline.nn._layers import pool, softmax
-from jagline.util._jit import inner_kernel, kernel
+from jagline.tables._cpu import parallel_kernel
+from jagline.util._jit import kernel
 from jagline.util._lanes import (
     LANES,
     Matrix,
@@ -33,7 +34,7 @@ from jagline.util._lanes import (
     repeat,
     total,
 )
-from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._threads import team_for
 
 _BLOCK = 60  # pairs
 # A thread takes whole parts, each with its own sums of the weights' gradients. So no thread count changes a bit.
@@ -135,8 +136,8 @@ def _matrices(tensors: Iterable[Tensor]) -> Operands:
 # `products`, `hidden` and `d_second` are working memory, with a block for each part. A thread uses its first part's.
 
 
-@inner_kernel
-def _forward(
+@parallel_kernel
+def forward_pass(
     start: int,
     stop: int,
     cuts: Any,
@@ -193,8 +194,8 @@ def _forward(
                 add_to(pooled, candidate, c, weight * get(x.vectors, item, c))
 
 
-@inner_kernel
-def _backward(
+@parallel_kernel
+def backward_pass(
     start: int,
     stop: int,
     cuts: Any,
@@ -278,16 +279,3 @@ def _add_by_item(sums: Matrix, items: np.ndarray, terms: Matrix) -> None:
     for entry in range(len(items)):
         for c in range(0, sums.columns, LANES):
             add_to(sums, items[entry], c, get(terms, entry, c))
-
-
-_shared_forward, _shared_backward = parallel_over_rows(_forward), parallel_over_rows(_backward)
-
-
-@kernel
-def forward_pass(team: Team, *arguments: Any) -> None:
-    _shared_forward(team, arguments)
-
-
-@kernel
-def backward_pass(team: Team, *arguments: Any) -> None:
-    _shared_backward(team, arguments)

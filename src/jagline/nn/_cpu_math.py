@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from jagline.loading._ragged import _is_eager
+from jagline.tables._cpu import parallel_kernel
 from jagline.util._exp2 import LOG2_E, exp2, polynomial
-from jagline.util._jit import inner_kernel, kernel
-from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.util._threads import team_for
 
 LEAST_ELEMENTS = 1 << 15  # for each thread
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)  # Abramowitz and Stegun, 7.1.26
@@ -61,8 +61,8 @@ class _GELU(torch.autograd.Function):
         return gradients[0] * context.saved_tensors[0]
 
 
-@inner_kernel
-def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np.ndarray) -> None:
+@parallel_kernel
+def gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np.ndarray) -> None:
     f32 = np.float32
     for row in range(np.uint64(start), np.uint64(stop)):
         for column in range(values.shape[1]):
@@ -72,14 +72,6 @@ def _gelu(start: int, stop: int, values: np.ndarray, out: np.ndarray, slopes: np
             below = tail if value < 0 else f32(1) - tail  # the normal distribution's mass below the value
             out[row, column] = value * below
             slopes[row, column] = below + value * bell * f32((2 * math.pi) ** -0.5)
-
-
-_shared_gelu = parallel_over_rows(_gelu)
-
-
-@kernel
-def gelu(team: Team, *arguments: Any) -> None:
-    _shared_gelu(team, arguments)
 
 
 def with_length(vectors: Tensor, length: float) -> Tensor:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from jagline.loading._ragged import _is_eager
-from jagline.util._jit import inner_kernel, kernel, mix32
-from jagline.util._threads import Team, parallel_over_rows, team_for
+from jagline.tables._cpu import parallel_kernel
+from jagline.util._jit import kernel, mix32
+from jagline.util._threads import team_for
 
 _LEAST_ELEMENTS = 1 << 16  # for each thread
 KEYS = 2**63 - 1
@@ -60,15 +61,7 @@ def is_kept(position: Any, key: int, threshold: int) -> Any:
     return mix32(np.uint32(position), np.uint32(key), np.uint32(key >> 32)) >= np.uint32(threshold)
 
 
-@inner_kernel
-def _drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
+@parallel_kernel
+def drop(start: int, stop: int, values: np.ndarray, out: np.ndarray, scale: Any, threshold: int, key: int) -> None:
     for position in range(np.uint64(start), np.uint64(stop)):
         out[position] = values[position] * (scale if is_kept(position, key, threshold) else scale - scale)
-
-
-_shared_drop = parallel_over_rows(_drop)
-
-
-@kernel
-def drop(team: Team, *arguments: Any) -> None:
-    _shared_drop(team, arguments)

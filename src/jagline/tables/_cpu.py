@@ -1,6 +1,7 @@
 """`RowKernels` for contiguous float32 and float64 tables on the CPU, compiled by numba."""
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,30 @@ from jagline.tables._protocols import (
     square_sum,
 )
 from jagline.util._errors import JaglineError
-from jagline.util._jit import CACHE_LINE, copy_bytes, inner_kernel, kernel, lowest_bit, mix, prefetch, zero_bytes
+from jagline.util._jit import CACHE_LINE, copy_bytes, kernel, lowest_bit, mix, prefetch, zero_bytes
 from jagline.util._numbers import Number
 from jagline.util._threads import Team, parallel_over_rows, team_for
+
+Array = np.ndarray
+
+
+def parallel_kernel(work: Any, *, reorders: bool = False) -> Any:
+    """Make a kernel `(team, *arguments)` of `work(start, stop, *arguments)`. The team's threads share out the rows."""
+
+    def run(team: Team, *arguments: Any) -> None:
+        in_parallel(team, arguments)  # type: ignore[name-defined]  # noqa: F821
+
+    # numba cannot cache a closure, so `run` gets globals of its own. Its cache is named for `work`, and its file.
+    name = f"{work.__name__}_in_parallel"
+    code = run.__code__.replace(co_filename=work.__code__.co_filename, co_name=name, co_qualname=name)
+    names = {"__name__": work.__module__, "in_parallel": parallel_over_rows(work, reorders=reorders)}
+    return kernel(FunctionType(code, names))
+
 
 # --- Compiled work on the rows of a CPU table. The kernels trust their ids: check them with `first_outside`.
 #
 # The loops index whole arrays, and pass helpers numbers alone: numba counts the references to each view and argument,
-# which takes several times as long as a row's arithmetic. The kernels with `start` and `stop` do that range of their
-# rows, and are called through the kernels at the end of this section, which share the rows among a `Team` of threads.
+# which takes several times as long as a row's arithmetic.
 
 _AHEAD = 32  # rows are prefetched this far ahead, since a large table is never in the cache
 
@@ -45,7 +61,7 @@ def _prefetch_row(table: int, row: int, size: int) -> None:
 
 
 @kernel
-def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, stride: int) -> None:
+def fill_first_values(table: Array, seed: int, bound: float, first: int, stride: int) -> None:
     """Fill rows uniformly in (-bound, bound). A value depends on the seed and its position alone, on any processor."""
     for row in range(table.shape[0]):
         key = mix(mix(np.uint64(seed)) ^ np.uint64(first + row * stride))
@@ -55,7 +71,7 @@ def fill_first_values(table: np.ndarray, seed: int, bound: float, first: int, st
 
 
 @kernel
-def first_outside(ids: np.ndarray, limit: int) -> int:
+def first_outside(ids: Array, limit: int) -> int:
     """The position of the first id that is not in [0, limit), or -1."""
     outside: bool | np.bool_ = False
     for position in range(len(ids)):  # with no early end, so that it is vectorised
@@ -67,8 +83,8 @@ def first_outside(ids: np.ndarray, limit: int) -> int:
     return -1
 
 
-@inner_kernel
-def _copy_rows(start: int, stop: int, table: np.ndarray, ids: np.ndarray, out: np.ndarray) -> None:
+@parallel_kernel
+def copy_rows(start: int, stop: int, table: Array, ids: Array, out: Array) -> None:
     """out[i] = table[ids[i]]."""
     size, last = table.shape[1] * table.itemsize, len(ids) - 1
     if table.shape[1] == 1:  # as in a click model's wide part; a call to copy the bytes would take longer
@@ -83,9 +99,7 @@ def _copy_rows(start: int, stop: int, table: np.ndarray, ids: np.ndarray, out: n
 
 
 @kernel
-def sum_rows(
-    table: np.ndarray, ids: np.ndarray, groups: np.ndarray, weights: np.ndarray | None, out: np.ndarray
-) -> None:
+def sum_rows(table: Array, ids: Array, groups: Array, weights: Array | None, out: Array) -> None:
     """out[groups[i]] += weights[i] * table[ids[i]]."""
     size, last = table.shape[1] * table.itemsize, len(ids) - 1
     for position in range(len(ids)):
@@ -97,7 +111,7 @@ def sum_rows(
 
 
 @kernel
-def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int, places: np.ndarray) -> int:
+def number_rows(ids: Array, slots: Array, rows: Array, count: int, places: Array) -> int:
     """Number the distinct ids as they first appear, after `count` earlier ones, and return the new count.
 
     `places[i]` becomes the number of `ids[i]`, and `rows[1 + number]` that id. `slots` is an open hash table, a
@@ -120,16 +134,16 @@ def number_rows(ids: np.ndarray, slots: np.ndarray, rows: np.ndarray, count: int
     return int(np.int64(found))
 
 
-@inner_kernel
-def _add_rows(
+@parallel_kernel
+def add_rows(
     start: int,
     stop: int,
-    sums: np.ndarray,
+    sums: Array,
     is_first: bool,
-    places: np.ndarray,
-    values: np.ndarray,
-    picks: np.ndarray | None,
-    weights: np.ndarray | None,
+    places: Array,
+    values: Array,
+    picks: Array | None,
+    weights: Array | None,
 ) -> None:
     """sums[places[i]] += weights[i] * values[picks[i]], in the order of i. The range is one of the rows of `sums`."""
     if is_first:
@@ -148,16 +162,9 @@ def _add_rows(
             sums[place, column] += weight * values[pick, column]
 
 
-@inner_kernel
-def _decay_rows(
-    start: int,
-    stop: int,
-    table: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    decay: np.ndarray,
-    scale: Any,
-    out: np.ndarray,
+@parallel_kernel
+def decay_rows(
+    start: int, stop: int, table: Array, rows: Array, gradients: Array, decay: Array, scale: Any, out: Array
 ) -> None:
     """out[i] = gradients[i] + decay[rows[i]] / scale * table[rows[i]]."""
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
@@ -174,10 +181,8 @@ def _decay_rows(
 # computed in float32 as torch's are.
 
 
-@inner_kernel
-def _sgd(
-    start: int, stop: int, table: np.ndarray, rows: np.ndarray, gradients: np.ndarray, settings: np.ndarray
-) -> None:
+@parallel_kernel
+def sgd(start: int, stop: int, table: Array, rows: Array, gradients: Array, settings: Array) -> None:
     scale, rate = settings[:2]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
     for position in range(start, stop):
@@ -187,15 +192,9 @@ def _sgd(
             table[row, column] -= rate * (scale * gradients[position, column])
 
 
-@inner_kernel
-def _adagrad(
-    start: int,
-    stop: int,
-    table: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    settings: np.ndarray,
-    squares: np.ndarray,
+@parallel_kernel
+def adagrad(
+    start: int, stop: int, table: Array, rows: Array, gradients: Array, settings: Array, squares: Array
 ) -> None:
     scale, rate, epsilon = settings[:3]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
@@ -209,15 +208,9 @@ def _adagrad(
             table[row, column] -= rate * gradient / (np.sqrt(square) + epsilon)
 
 
-@inner_kernel
-def _rowwise(
-    start: int,
-    stop: int,
-    table: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    settings: np.ndarray,
-    squares: np.ndarray,
+@parallel_kernel
+def rowwise(
+    start: int, stop: int, table: Array, rows: Array, gradients: Array, settings: Array, squares: Array
 ) -> None:
     scale, rate, epsilon = settings[:3]
     size, last, width = table.shape[1] * table.itemsize, len(rows) - 1, table.dtype.type(table.shape[1])
@@ -235,16 +228,9 @@ def _rowwise(
             table[row, column] -= factor * gradients[position, column]
 
 
-@inner_kernel
-def _adam(
-    start: int,
-    stop: int,
-    table: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    settings: np.ndarray,
-    means: np.ndarray,
-    squares: np.ndarray,
+@parallel_kernel
+def adam(
+    start: int, stop: int, table: Array, rows: Array, gradients: Array, settings: Array, means: Array, squares: Array
 ) -> None:
     scale, rate, epsilon, decay, shrink, new_mean, beta2, new_square, correction = settings[:9]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
@@ -261,16 +247,9 @@ def _adam(
             table[row, column] = shrink * weight - rate * mean / (np.sqrt(square) / correction + epsilon)
 
 
-@inner_kernel
-def _adamax(
-    start: int,
-    stop: int,
-    table: np.ndarray,
-    rows: np.ndarray,
-    gradients: np.ndarray,
-    settings: np.ndarray,
-    means: np.ndarray,
-    peaks: np.ndarray,
+@parallel_kernel
+def adamax(
+    start: int, stop: int, table: Array, rows: Array, gradients: Array, settings: Array, means: Array, peaks: Array
 ) -> None:
     scale, rate, epsilon, decay, _, new_mean, beta2 = settings[:7]
     size, last = table.shape[1] * table.itemsize, len(rows) - 1
@@ -285,58 +264,6 @@ def _adamax(
             means[row, column] = mean = mean + new_mean * (gradient - mean)
             peaks[row, column] = peak = max(beta2 * peaks[row, column], abs(gradient) + epsilon)
             table[row, column] = weight - rate * mean / peak
-
-
-_shared_copy_rows, _shared_sgd, _shared_adagrad = (
-    parallel_over_rows(_copy_rows),
-    parallel_over_rows(_sgd),
-    parallel_over_rows(_adagrad),
-)
-_shared_adam, _shared_adamax = parallel_over_rows(_adam), parallel_over_rows(_adamax)
-_shared_rowwise = parallel_over_rows(_rowwise)
-_shared_add_rows, _shared_decay_rows = parallel_over_rows(_add_rows), parallel_over_rows(_decay_rows)
-
-# numba cannot cache a closure, so each of these is written out.
-
-
-@kernel
-def copy_rows(team: Team, *arrays: np.ndarray) -> None:
-    _shared_copy_rows(team, arrays)
-
-
-@kernel
-def add_rows(team: Team, *arguments: Any) -> None:
-    _shared_add_rows(team, arguments)
-
-
-@kernel
-def decay_rows(team: Team, *arguments: Any) -> None:
-    _shared_decay_rows(team, arguments)
-
-
-@kernel
-def sgd(team: Team, *arrays: np.ndarray) -> None:
-    _shared_sgd(team, arrays)
-
-
-@kernel
-def adagrad(team: Team, *arrays: np.ndarray) -> None:
-    _shared_adagrad(team, arrays)
-
-
-@kernel
-def rowwise(team: Team, *arrays: np.ndarray) -> None:
-    _shared_rowwise(team, arrays)
-
-
-@kernel
-def adam(team: Team, *arrays: np.ndarray) -> None:
-    _shared_adam(team, arrays)
-
-
-@kernel
-def adamax(team: Team, *arrays: np.ndarray) -> None:
-    _shared_adamax(team, arrays)
 
 
 # --- The kernels behind the `RowKernels` interface.
@@ -423,7 +350,7 @@ class CpuKernels:
     def forget_ids(self) -> None:
         self._ids: list[Tensor] = []
         self._rows = np.empty(0, np.int64)
-        self._places: list[np.ndarray] = []
+        self._places: list[Array] = []
 
     def check_ids(self) -> None:
         """Nothing to check: on the CPU, `read` raises for a wrong id at once."""

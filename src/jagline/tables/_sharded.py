@@ -1,6 +1,7 @@
 """Split tables. Their rows are with their owners, so lookups, gradients, updates and saving become messages."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,17 +13,7 @@ from jagline.cluster._group import Group, message
 from jagline.cluster._status import Activity
 from jagline.tables._embedding import Embedding
 from jagline.tables._local import LocalTable, allocating, use_huge_pages
-from jagline.tables._protocols import (
-    RULES,
-    Bags,
-    Decay,
-    RowGradient,
-    RowKernels,
-    Rule,
-    SquareSum,
-    UpdateSettings,
-    refuse_id,
-)
+from jagline.tables._protocols import RULES, Bags, Decay, RowGradient, RowKernels, Rule, UpdateSettings, refuse_id
 from jagline.util._numbers import Number
 from jagline.util._safetensors import pieces, read_rows
 
@@ -46,88 +37,54 @@ class Push(NamedTuple):
 
 
 @message
-class Load(NamedTuple):
-    """Load a tensor's rows from a file. With no file, initialise the weight."""
+class Command(NamedTuple):
+    """A call of a `TableShard`'s method, which every owner makes."""
 
-    tensor: str
-    file: str | None
-    key: str
-
-
-@message
-class CreateState(NamedTuple):
-    rule: str
-    start: float
+    table: int
+    method: Literal["load", "create_state", "sum_gradients", "update"]
+    arguments: tuple[Any, ...]
 
 
-@message
-class SumGradients(NamedTuple):
-    """Add up the pushed gradients and take their sum of squares."""
-
-    gradient_scale: float
-
-
-@message
-class Update(NamedTuple):
-    rule: str
-    settings: UpdateSettings
-
-
-Command = Load | CreateState | SumGradients | Update
-
-
+@dataclass
 class TableShard:
     """One owner's rows of one table, with their optimiser state."""
 
-    def __init__(
-        self,
-        module: Embedding,
-        decay: Decay | None,
-        rows: range,
-        kernels: RowKernels,
-        device: torch.device,
-        *,
-        exact: bool,
-    ) -> None:
-        self._module, self._owner, self._owners = module, rows.start, rows.step
-        self._decay = decay[rows.start :: rows.step].to(device) if isinstance(decay, Tensor) else decay
-        self._kernels, self._device, self._exact = kernels, device, exact
-        self._tensors: dict[str, Tensor] = {}
-        self._pushed: list[Push] = []
-        self.square_sum: float | Fraction = 0.0
+    module: Embedding
+    decay: Decay | None
+    rows: range
+    kernels: RowKernels
+    device: torch.device
+    exact: bool
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    pushed: list[Push] = field(default_factory=list)
+    square_sum: float | Fraction = 0.0
 
     def read(self, request: Read) -> Tensor:
-        return self._tensors[request.tensor].index_select(0, request.local_rows.to(self._device))
+        return self.tensors[request.tensor].index_select(0, request.local_rows.to(self.device))
 
-    def push(self, push: Push) -> None:
-        self._pushed.append(push)
+    def load(self, tensor: str, file: str | None, key: str) -> None:
+        """Load a tensor's rows from a file. With no file, initialise the weight."""
+        module, decay, first, stride = self.module, self.decay, self.rows.start, self.rows.step
+        with allocating("one process's share of a table", (len(self.rows), module.dim), module.weight.dtype):
+            rows = module._first_values(first, stride) if file is None else read_rows(Path(file), key, first, stride)
+            rows = self.tensors[tensor] = use_huge_pages(rows.to(self.device, module.weight.dtype))
+        if tensor == WEIGHT:
+            decay = decay[first::stride].to(self.device) if isinstance(decay, Tensor) else decay
+            self._table = LocalTable(rows, self.kernels, decay, exact_norm=self.exact)
 
-    def handle(self, command: Command) -> None:
-        match command:
-            case Load():
-                self._load(command)
-            case CreateState(rule, start):
-                self._table.create_state(RULES[rule], self._tensors, start)
-            case SumGradients(scale):
-                pushed, self._pushed = sorted(self._pushed, key=lambda push: push.slice_number), []
-                self._table.set_gradient([push.gradient for push in pushed], scale)
-                self._kernels.forget_ids()
-                squares = self._table.square_sum()
-                self.square_sum = squares if isinstance(squares, Fraction) else float(squares)
-            case Update(rule, settings):
-                self._table.update(RULES[rule], self._tensors, settings)
+    def create_state(self, rule: str, start: float) -> None:
+        self._table.create_state(RULES[rule], self.tensors, start)
 
-    def _load(self, command: Load) -> None:
-        module = self._module
-        count = len(range(self._owner, module.rows, self._owners))
-        with allocating("one process's share of a table", (count, module.dim), module.weight.dtype):
-            if command.file is None:
-                rows = module._first_values(self._owner, self._owners)
-            else:
-                rows = read_rows(Path(command.file), command.key, self._owner, self._owners)
-            rows = self._tensors[command.tensor] = use_huge_pages(rows.to(self._device, module.weight.dtype))
-        if command.tensor == WEIGHT:
-            self._table = LocalTable(rows, self._kernels, self._decay, exact_norm=self._exact)
+    def sum_gradients(self, scale: float) -> None:
+        """Add up the pushed gradients and take their sum of squares."""
+        pushed, self.pushed = sorted(self.pushed, key=lambda push: push.slice_number), []
+        self._table.set_gradient([push.gradient for push in pushed], scale)
+        self.kernels.forget_ids()
+        squares = self._table.square_sum()
+        self.square_sum = squares if isinstance(squares, Fraction) else float(squares)
+
+    def update(self, rule: str, settings: UpdateSettings) -> None:
+        self._table.update(RULES[rule], self.tensors, settings)
 
 
 # --- How workers reach the owners of split tables: in rounds that every process joins.
@@ -146,7 +103,7 @@ class Envelope(NamedTuple):
     """What one process sends to another in a round."""
 
     phase: RoundPhase
-    commands: list[tuple[int, Command]]  # by table
+    commands: list[Command]
     pushes: list[Push]
     read: Read | None
     gathered: list[Any]  # the sender's part of an all-gather among the workers, if it has one
@@ -159,16 +116,16 @@ class Rounds:
         self._everyone, self._workers = everyone, everyone.size - servers
         self.owner_ranks = range(self._workers if servers else 0, everyone.size)
         self.shards: list[TableShard] = []
-        self._commands: list[tuple[int, Command]] = []
+        self._commands: list[Command] = []
         self._pushes: dict[int, list[Push]] = {}
         self._gathered: dict[int, Any] = {}
         self._square_sums: list[float | Fraction] = []
         self._number = 0  # of the round in its step
 
-    def send(self, table: int, command: Command) -> None:
+    def send(self, command: Command) -> None:
         """Queue a command for all owners. Every worker issues the same commands, so only worker 0 sends them."""
         if self._everyone.rank == 0:
-            self._commands.append((table, command))
+            self._commands.append(command)
 
     def push(self, owner: int, push: Push) -> None:
         self._pushes.setdefault(self.owner_ranks[owner], []).append(push)
@@ -187,7 +144,7 @@ class Rounds:
         return [self._gathered.pop(rank) for rank in range(self._workers)]
 
     def sum_gradients(self, table: int, scale: float) -> None:
-        self.send(table, SumGradients(scale))
+        self.send(Command(table, "sum_gradients", (scale,)))
         self._square_sums = []
 
     def square_sum(self, table: int) -> float | Fraction:
@@ -221,10 +178,10 @@ class Rounds:
         arrived: list[Envelope] = self._everyone.all_to_all_object(envelopes, f"round {self._number}")
         with self._everyone.status.doing(Activity.NO_TIMEOUT):  # creating or loading a table takes long
             for rank, envelope in enumerate(arrived):  # worker 0 comes first, so the others see what it changes
-                for table, command in envelope.commands:
-                    self.shards[table].handle(command)
+                for table, method, arguments in envelope.commands:
+                    getattr(self.shards[table], method)(*arguments)
                 for push in envelope.pushes:
-                    self.shards[push.table].push(push)
+                    self.shards[push.table].pushed.append(push)
                 for tree in envelope.gathered:
                     self._gathered[rank] = tree
         return arrived
@@ -317,17 +274,17 @@ class ShardedTable:
     def set_gradient(self, slices: Sequence[RowGradient], scale: Number) -> None:
         self._rounds.sum_gradients(self._number, float(scale))
 
-    def square_sum(self) -> SquareSum:
+    def square_sum(self) -> float | Fraction:
         return self._rounds.square_sum(self._number)
 
     def create_state(self, rule: Rule, state: dict[str, Any], start: float) -> None:
         if missing := [name for name in rule.state_names if name not in state]:
             state.update({name: self.placeholder(name, 1 if rule.by_row else self._widths[WEIGHT]) for name in missing})
-            self._rounds.send(self._number, CreateState(rule.name, start))
+            self._rounds.send(Command(self._number, "create_state", (rule.name, start)))
 
     def update(self, rule: Rule, state: dict[str, Any], settings: UpdateSettings | Tensor) -> None:
         numbers = UpdateSettings(*settings.tolist()) if isinstance(settings, Tensor) else settings
-        self._rounds.send(self._number, Update(rule.name, numbers))
+        self._rounds.send(Command(self._number, "update", (rule.name, numbers)))
 
     def discard_gradient(self) -> None:
         self._added = []
@@ -338,7 +295,7 @@ class ShardedTable:
 
     def load(self, tensor: str, file: Path | None, key: str) -> None:
         """Have each owner read its rows of the weight or of a tensor of state, or with no file make the first ones."""
-        self._rounds.send(self._number, Load(tensor, None if file is None else str(file), key))
+        self._rounds.send(Command(self._number, "load", (tensor, file and str(file), key)))
 
     def stream(self, tensor: str) -> Iterator[Tensor]:
         """All rows of the weight or of a tensor of state, a piece at a time, on the CPU."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,6 @@ from jagline.tables._sharded import WEIGHT, Rounds, ServingGroup, ShardedTable, 
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import Number, is_asynchronous
 from jagline.util._optimizers import owner_of
-
-# --- Which kernels serve which table.
 
 
 def has_triton(device: torch.device) -> bool:
@@ -44,32 +42,6 @@ def device_kernels(device: torch.device) -> TorchKernels:
     return TritonKernels(device)
 
 
-class Backends:
-    """The kernels that one process's tables share."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.in_use: dict[Callable[[torch.device], RowKernels], RowKernels] = {}
-
-    def for_table(self, weight: Tensor) -> RowKernels:
-        make: Callable[[torch.device], RowKernels] = TorchKernels
-        if is_asynchronous(self._device):
-            if weight.is_contiguous() and weight.dtype == torch.float32:
-                make = device_kernels
-        elif weight.is_contiguous() and weight.dtype in KERNEL_TYPES:
-            make = _cpu_kernels
-        if make not in self.in_use:
-            self.in_use[make] = make(self._device)
-        return self.in_use[make]
-
-
-def _cpu_kernels(device: torch.device) -> RowKernels:
-    return CpuKernels()
-
-
-# --- All tables of one model.
-
-
 class Tables:
     """The tables that `fit` manages: split ones, trained `Embedding`s, and torch's own with `sparse=True`.
 
@@ -77,18 +49,12 @@ class Tables:
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        everyone: Group,
-        servers: int,
-        *,
-        exact: bool,
-        frozen_too: bool = False,
+        self, model: nn.Module, optimizer: Any, everyone: Group, servers: int, *, exact: bool, frozen_too: bool = False
     ) -> None:
         """`frozen_too` includes frozen tables, for a job whose hooks may unfreeze them. Scoring has no optimiser."""
         self._optimizer, self._everyone, self._exact = optimizer, everyone, exact
-        self._backends, self._rounds = Backends(everyone.device), Rounds(everyone, servers)
+        self._rounds = Rounds(everyone, servers)
+        self._kernels: dict[Any, RowKernels] = {}  # one of each kind, which the tables share
         self._modules: list[Embedding] = []
         self.sharded: list[ShardedTable] = []
         self.names: list[str] = []
@@ -130,9 +96,7 @@ class Tables:
         return gradients
 
     def set_gradients(self, slices: list[dict[int, RowGradient]], scale: Number) -> list[int]:
-        """Sum the results of `take_gradients` over a step's slices. Returns the numbers of the tables that they
-        reached.
-        """
+        """Sum the slices' results of `take_gradients`. Returns the numbers of the tables that they reached."""
         reached = sorted({number for gradients in slices for number in gradients})
         for number in reached:
             self.all[number].set_gradient([gradients[number] for gradients in slices if number in gradients], scale)
@@ -145,7 +109,7 @@ class Tables:
         self._forget_ids()
 
     def check_ids(self) -> None:
-        for kernels in self._backends.in_use.values():
+        for kernels in self._kernels.values():
             kernels.check_ids()
 
     def sharded_with(self, weight: Tensor) -> ShardedTable | None:
@@ -165,22 +129,29 @@ class Tables:
         return None
 
     def _make(self, module: nn.Module, weight: Tensor, decay: Decay | None) -> Table:
-        device, kernels = self._everyone.device, self._backends.for_table(weight)
+        device, kernels = self._everyone.device, self._kernels_for(weight)
         if not (isinstance(module, Embedding) and module.split):
             # On a GPU the exact norm would cost a wait, and the plain one is the same on any number of workers.
             return LocalTable(weight, kernels, decay, exact_norm=self._exact and not is_asynchronous(device))
         if self._optimizer is not None:
             self._optimizer.state.pop(weight, None)
         if self._everyone.rank in (owners := self._rounds.owner_ranks):
-            owner = owners.index(self._everyone.rank)
-            self._rounds.shards.append(
-                TableShard(module, decay, range(owner, len(weight), len(owners)), kernels, device, exact=self._exact)
-            )
+            rows = range(owners.index(self._everyone.rank), len(weight), len(owners))
+            self._rounds.shards.append(TableShard(module, decay, rows, kernels, device, self._exact))
         self.sharded.append(ShardedTable(weight, len(self.sharded), self._rounds, kernels, device))
         return self.sharded[-1]
 
+    def _kernels_for(self, weight: Tensor) -> RowKernels:
+        device, kind = self._everyone.device, weight.dtype if weight.is_contiguous() else None
+        if not is_asynchronous(device) and kind in KERNEL_TYPES:
+            return self._kernels.setdefault(CpuKernels, CpuKernels())
+        make = device_kernels if kind == torch.float32 else TorchKernels
+        if make not in self._kernels:
+            self._kernels[make] = make(device)
+        return self._kernels[make]
+
     def _forget_ids(self) -> None:
-        for kernels in self._backends.in_use.values():
+        for kernels in self._kernels.values():
             kernels.forget_ids()
 
 
