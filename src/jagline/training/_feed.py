@@ -79,15 +79,6 @@ def even_bounds(items: int, parts: int) -> list[int]:
     return [part * size + min(part, larger) for part in range(parts + 1)]
 
 
-def _seed_dataset(source: DatasetSource, seed: int) -> None:
-    """Seed the next fetch. Finding the column types reads rows too, and must not use up that fetch's random numbers."""
-    if source.known_columns is None:
-        with undoing_changes(reach_of_data(source)), _progress.at(0, 0, 1):
-            seed_globals(0, _CPU)
-            source.known_columns = source.columns
-    seed_globals(seed, _CPU)
-
-
 def digest_of(batch: Any) -> str | None:
     """A hash of a batch's content, or None if it holds other objects than tensors and plain values."""
     try:
@@ -108,7 +99,11 @@ class _BatchPosition(NamedTuple):
 
 def fetch_seeded(source: DatasetSource, generators: UserGenerators, wanted: tuple[np.ndarray, int, Any]) -> Batch:
     rows, seed, position = wanted
-    _seed_dataset(source, seed)
+    if source.known_columns is None:  # finding the types reads rows too, which must not use this fetch's random numbers
+        with undoing_changes(reach_of_data(source)), _progress.at(0, 0, 1):
+            seed_globals(0, _CPU)
+            source.known_columns = source.columns
+    seed_globals(seed, _CPU)
     generators.seed(seed)
     with _progress.at(*position):
         return source.fetch(rows)
@@ -142,17 +137,16 @@ class Feed:
     def steps(self, numbers: Iterable[int], slices: int) -> Generator[Step, None, None]:
         """The steps with these numbers, loaded ahead of their use. Small ones are gathered several at a time."""
         source, rows = self.plan.source, len(self.plan.rows(0, 0))
-        is_local_store = isinstance(source, StoreSource) and source.remote is None
-        size = source.batches_at_once(rows) if isinstance(source, StoreSource) and is_local_store else 1
+        is_store = isinstance(source, StoreSource)
+        local = source if isinstance(source, StoreSource) and source.remote is None else None
+        size = 1 if local is None else local.batches_at_once(rows)
         planned = (self._plan(number, slices) for number in numbers)
         bursts = iter(lambda: list(islice(planned, size)), [])
-        loaded = (
-            chain.from_iterable(map(self._gather, bursts)) if isinstance(source, StoreSource) else self._read(planned)
-        )
+        loaded = chain.from_iterable(map(self._gather, bursts)) if is_store else self._read(planned)
         if not has_graphs(self.group.device):  # a transform may enlarge its batches, so then few are held
             return self._prefetch(loaded, self._transform_step, max(size, _BURST) if self.transform is None else _BURST)
-        if isinstance(source, StoreSource) and is_local_store and self.transform is None:
-            staged = in_threads(lambda burst: self._stage(list(self._gather(burst))), bursts, source.threads_for(rows))
+        if local is not None and self.transform is None:
+            staged = in_threads(lambda burst: self._stage(list(self._gather(burst))), bursts, local.threads_for(rows))
             return prefetched(chain.from_iterable(staged), size)
         return self._prefetch(loaded, lambda step: self._stage([self._transform_step(step)])[0], _STAGED_BURST)
 
@@ -160,6 +154,12 @@ class Feed:
         """A step as if all this worker's slices were rejected."""
         step, _, mine = self._plan(number, slices)
         return step._replace(slices=[Slice(index, len(rows), None) for index, rows in mine.items()])
+
+    def trial_step(self, number: int, parts: Sequence[np.ndarray], batches: Sequence[Any]) -> Step:
+        """A step for a check, all of whose slices this worker has: one for each part's rows and batch."""
+        epoch = self.plan.position(number)[0]
+        slices = [Slice(index, len(rows), batches[index]) for index, rows in enumerate(parts)]
+        return Step(number, (epoch, epoch), np.concatenate(parts), [len(slices)], slices)
 
     def all_slices(self, number: int, slices: int) -> dict[int, np.ndarray]:
         """The rows of a step's slices, of all workers."""
@@ -171,18 +171,15 @@ class Feed:
         return self._apply_transform(next(self._fetch([(rows, place)], loaders=0)), place)
 
     def evaluation_batches(self, numbers: Sequence[int], step: int, epoch: int) -> Generator[Slice, None, None]:
-        def finish(fetched: tuple[int, Batch]) -> Slice:
-            number = fetched[0]
-            batch = self._apply_transform(fetched[1], _BatchPosition((EVALUATION_STEP, number), step, epoch))
-            return Slice(
-                number,
-                len(self.plan.rows(0, number)),
-                pin_tensors(batch) if self.group.device.type == "cuda" else batch,
-            )
+        def place_of(number: int) -> _BatchPosition:
+            return _BatchPosition((EVALUATION_STEP, number), step, epoch)
 
-        wanted = (
-            (self.plan.rows(0, number), _BatchPosition((EVALUATION_STEP, number), step, epoch)) for number in numbers
-        )
+        def finish(fetched: tuple[int, Batch]) -> Slice:
+            number, batch = fetched[0], self._apply_transform(fetched[1], place_of(fetched[0]))
+            batch = pin_tensors(batch) if self.group.device.type == "cuda" else batch
+            return Slice(number, len(self.plan.rows(0, number)), batch)
+
+        wanted = ((self.plan.rows(0, number), place_of(number)) for number in numbers)
         return self._prefetch(zip(numbers, self._fetch(wanted, self.loaders), strict=False), finish, _BURST)
 
     def _prefetch(self, loaded: Iterator[Any], finish: Callable[[Any], T], burst: int) -> Generator[T, None, None]:
@@ -215,9 +212,8 @@ class Feed:
         wanted = [rows for _, _, mine in planned for rows in mine.values()]
         if not wanted:  # short steps may leave this worker no slice
             return self._attach_batches(planned, iter(()))
-        return self._attach_batches(
-            planned, self.plan.source.fetch_many(wanted, self.plan.shard_groups(planned[0].epoch))
-        )
+        shards = self.plan.shard_groups(planned[0].epoch)
+        return self._attach_batches(planned, self.plan.source.fetch_many(wanted, shards))
 
     def _read(self, planned: Iterator[_PlannedStep]) -> Iterator[Step]:
         """Load steps from a Dataset, whose loader processes may be some steps ahead."""

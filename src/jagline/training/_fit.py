@@ -3,14 +3,14 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from jagline.cluster._group import Group
 from jagline.cluster._launchers import Cluster
@@ -27,24 +27,20 @@ from jagline.runs._run import Run, weights_file
 from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
 from jagline.runs._trackers import check_tracker
 from jagline.runs._weights import is_extra_state, load_weights
-from jagline.tables._embedding import Embedding, local_tensors, split_tables
+from jagline.tables._embedding import local_tensors, split_tables
 from jagline.training._callbacks import Event
-from jagline.training._feed import Feed, Slice, Step, Transform
+from jagline.training._feed import Transform
 from jagline.training._job import LOSS_PARAMETER_PREFIX, CheckpointEvery, Job, Resume, make_job
 from jagline.training._loop import train
 from jagline.training._losses import Forward, Precision
-from jagline.training._optimizer import OptimizerChoice, restoring_optimizer, set_trainable
+from jagline.training._optimizer import OptimizerChoice, set_trainable
 from jagline.training._options import Attachments, Batching, Continue, Logging, Recovery, ScheduleChoice, Validation
 from jagline.training._recorder import is_notebook
 from jagline.training.evaluation._metrics import Metrics, as_metrics
 from jagline.training.objects._saved import restore, with_module_values
-from jagline.training.objects._watch import UserGenerators, dry_run
 from jagline.training.start._identity import describe, differences
 from jagline.training.start._resume import Start, find_start
-from jagline.training.step._gradients import has_hooks
-from jagline.training.step._objective import Objective
-from jagline.training.step._slicing_check import gradient_sums, rows_to_check
-from jagline.util._durations import Stopwatch
+from jagline.training.step._slicing_check import Pass, check_copy, first_pass
 from jagline.util._errors import JaglineError, WorkerError, require_count
 from jagline.util._files import PathLike, explaining_os_errors, guarding_inputs
 from jagline.util._messages import logging_to, say
@@ -183,62 +179,6 @@ def fit(
             return run_as_member(job, out, world)
 
 
-# --- Checking that a worker's copy of the job computes what the caller's own objects do.
-
-_ROWS = 4
-_MOST_WEIGHTS = 200_000_000  # above this, a GPU model's pass on the CPU would take minutes
-_CPU = torch.device("cpu")
-
-
-class LossAndGradients(NamedTuple):
-    loss: float
-    gradients: Tensor
-
-    def agrees_with(self, other: "LossAndGradients", tolerance: float) -> bool:
-        distance = (self.gradients - other.gradients).norm()
-        is_apart = abs(self.loss - other.loss) > tolerance * abs(self.loss) + 1e-6
-        return not (is_apart or distance > tolerance * self.gradients.norm() + 1e-7)
-
-
-def loss_and_gradients(job: Job, first_step: int, device: torch.device) -> LossAndGradients | None:
-    """The loss and gradients of a few rows, on the CPU. None if they cannot be computed there, or need no check."""
-    modules = (each for each in job.model.modules() if isinstance(each, (Embedding, nn.Embedding, nn.EmbeddingBag)))
-    tables = {id(module.weight) for module in modules if not has_hooks(module.weight)}
-    weights = [each for each in job.parameters().values() if id(each) not in tables]
-    is_too_large = device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_WEIGHTS
-    if is_too_large or job.is_builtin_recipe() or job.reach().iterators("step", "data"):
-        return None
-    (number, rows), trained = rows_to_check(job, first_step), [each for each in weights if each.requires_grad]
-    epoch, rows = job.train.position(number)[0], rows[:_ROWS]
-    feed = Feed(job.train, job.transform, job.seed, Group(_CPU, Status()), total_steps=job.length.after)
-    with suppress(Exception), dry_run(job.reach(with_weights=True), _CPU), torch.enable_grad():
-        piece = Slice(0, len(rows), feed.batch_of(rows, number, 0))
-        with _progress.at(number, epoch, job.length.after(number)):
-            objective = Objective(job, _CPU, Stopwatch(), UserGenerators())
-            terms = objective(Step(number, (epoch, epoch), rows, [1], [piece]), piece)
-        loss = torch.stack([term.sum.reshape(()).double() / term.count for term in terms.values()]).sum()
-        gradients = torch.autograd.grad(loss, trained, allow_unused=True) if trained and loss.requires_grad else ()
-        return LossAndGradients(loss.item(), gradient_sums(list(gradients)))
-    return None
-
-
-def check_copy(job: Job, first_step: int, device: torch.device, callers: LossAndGradients) -> None:
-    """Raise if this worker's loss or gradients differ from the caller's, which means that pickling lost something."""
-    tolerance = job.tolerance(_CPU)
-    if (ours := loss_and_gradients(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
-        return
-    if (again := loss_and_gradients(job, first_step, device)) and again.agrees_with(
-        ours, tolerance
-    ):  # so the job is not merely random
-        is_loss = abs(ours.loss - callers.loss) > tolerance * abs(callers.loss)
-        what = f"a loss of {ours.loss:.6g}, and yours {callers.loss:.6g}" if is_loss else "other gradients than yours"
-        raise JaglineError(
-            f"on the same rows, the workers' copy of the job gives {what}. Something did not reach their processes: a "
-            "value that the script set in an installed library, say, or the hash() of strings, which differs in each "
-            "process. Set it in a module that the model imports, or start the script itself under torchrun"
-        )
-
-
 # --- Running a job on this machine: in this process, or in workers that it starts.
 
 
@@ -272,7 +212,7 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
             stop_signal = run_here(partial(train, job, storage, start), Group(devices[0], status))
         else:
             job.move_to(torch.device("cpu"))  # or every worker would unpickle it onto the same GPU
-            work = partial(_train_a_copy, job, storage, start, loss_and_gradients(job, start.progress.step, devices[0]))
+            work = partial(_train_a_copy, job, storage, start, first_pass(job, start.progress.step, devices[0]))
             stop_signal = launch(
                 with_module_values(job.reach(), work),
                 devices,
@@ -288,9 +228,7 @@ def _run_workers(job: Job, storage: RunStorage, start: Start, devices: list[torc
         exit_if_stopped(path, stop_signal, finished=Run(path).finished)
 
 
-def _train_a_copy(
-    job: Job, storage: RunStorage, start: Start, callers: LossAndGradients | None, everyone: Group
-) -> int:
+def _train_a_copy(job: Job, storage: RunStorage, start: Start, callers: Pass | None, everyone: Group) -> int:
     if callers is not None and everyone.rank == 0:
         check_copy(job, start.progress.step, everyone.device, callers)
     return train(job, storage, start, everyone)
@@ -307,7 +245,7 @@ def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> 
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
         if job.has_own_optimizer:
-            with restoring_optimizer(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks)):
+            with job.restoring_optimizer():
                 if "trainable" in parts:
                     set_trainable(job.parameters(), job.optimizer, parts["trainable"])
                 checkpoint.restore_optimizer(job.optimizer)
@@ -354,9 +292,7 @@ def run_as_member(job: Job, out: PathLike, world: Group) -> Run:
                 finished = _on_rank_zero(world, lambda: Run(path).finished)
                 exit_if_stopped(path, stop_signal, finished=finished, quietly=world.rank > 0)
         run = folder.finished_run()
-        last = (
-            start.checkpoint.path if start.checkpoint and not trains else run.path / CHECKPOINTS / step_name(run.step)
-        )
+        last = run.path / CHECKPOINTS / step_name(run.step) if trains or not start.checkpoint else start.checkpoint.path
         load_final_state(job, run.path, last, trained_here=trains)
         world.all_gather_object(None)  # a barrier: nobody may change the folder while others read it
     run._is_follower = world.rank > 0
@@ -407,25 +343,17 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
     _check_same_job(world, job.with_interval("validation" if job.valid else "step"))  # a checkpoint may still set it
     remote_init = weights_file(job.init) if isinstance(job.init, str) and as_url(job.init) else None
 
-    def find() -> dict[str, Any]:
+    def find() -> tuple[Any, ...]:
         start = find_start(job, folder.path, world.size - job.servers, folder.name)
         folder.storage.push()
-        return {
-            "progress": asdict(start.progress),
-            "seed": start.seed,
-            "interval": start.interval,
-            "checkpoint": None if start.checkpoint is None else start.checkpoint.path.name,
-            "weights": None if start.weights is None else str(start.weights),
-        }
+        checkpoint, weights = start.checkpoint and start.checkpoint.path.name, start.weights and str(start.weights)
+        return asdict(start.progress), start.seed, start.interval, checkpoint, weights
 
-    found = _on_rank_zero(world, find)
-    progress = Progress.from_json(found["progress"])
-    if found["checkpoint"] is not None:
-        return Start(progress, found["seed"], folder.checkpoint(found["checkpoint"]), interval=found["interval"])
+    progress, seed, interval, checkpoint, weights = _on_rank_zero(world, find)
+    if checkpoint is not None:
+        return Start(Progress.from_json(progress), seed, folder.checkpoint(checkpoint), interval=interval)
     _copy_first_model(world, job)
-    return Start(
-        progress, found["seed"], None, None if found["weights"] is None else remote_init or Path(found["weights"])
-    )
+    return Start(Progress.from_json(progress), seed, None, weights and (remote_init or Path(weights)))
 
 
 def _check_same_job(world: Group, job: Job) -> None:

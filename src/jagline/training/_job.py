@@ -1,6 +1,7 @@
 """`Job`: the arguments of `fit`, checked and normalised. It is all that a worker needs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, takewhile
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn, optim
 
+from jagline.loading import _progress
 from jagline.loading._dataset import DatasetSource, has_batch_sampler, settings_of
 from jagline.loading._gather import StoreSource, open_source
 from jagline.loading._groups import has_whole_groups
@@ -22,7 +24,7 @@ from jagline.tables._tables import check_split_tables
 from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Transform
 from jagline.training._losses import Forward, LossReader, Precision, call_model, unwrap_loss
-from jagline.training._optimizer import OptimizerChoice, build_optimizer, parameters_of_loss
+from jagline.training._optimizer import OptimizerChoice, build_optimizer, parameters_of_loss, restoring_optimizer
 from jagline.training._options import (
     Attachments,
     Batching,
@@ -258,6 +260,14 @@ class Job:
                 ]
         saved = [*members_of(self.optimizer), *self.hooks, *(() if with_weights else self.model.modules())]
         return Reach(roots, saved_elsewhere=saved)
+
+    def at_step(self, number: int) -> AbstractContextManager[None]:
+        """In the block, `jl.progress()` gives this step."""
+        return _progress.at(number, self.train.position(number)[0], self.length.after(number))
+
+    def restoring_optimizer(self) -> AbstractContextManager[None]:
+        """Undo what the job's schedule and hooks do to the optimiser's groups."""
+        return restoring_optimizer(self.parameters(), self.optimizer, settings=bool(self.schedule or self.hooks))
 
     def with_interval(self, every: Any) -> "Job":
         """The job with its torch scheduler stepped at `every`, unless the user chose an interval."""

@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LRScheduler, O
 
 from jagline.runs._checkpoints import storable
 from jagline.training._job import Job
-from jagline.training._optimizer import restoring_optimizer
 from jagline.training._options import Schedule, Scheduler
 from jagline.training.objects._watch import undoing_changes
 from jagline.util._errors import JaglineError, choices
@@ -64,7 +63,7 @@ def check_lengthening(job: Job, old_total: int) -> None:
     if job.schedule is None or type(job.schedule) is Schedule:
         return
     fault, idle_steps = None, 0
-    with restoring_optimizer(job.parameters(), job.optimizer), undoing_changes(job.reach()):
+    with job.restoring_optimizer(), undoing_changes(job.reach()):
         rates = rates_for(job)
         for step in job.length.numbers(old_total):
             try:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_tensor
 
-from jagline.cluster._group import Group, flatten
+from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
 from jagline.loading import _progress
 from jagline.loading._plan import Plan
@@ -22,12 +22,12 @@ from jagline.tables._tables import Tables, check_split_tables
 from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Feed, Step
 from jagline.training._job import Job
-from jagline.training._optimizer import freeze_unoptimized, restoring_optimizer, set_trainable, trainable_state
+from jagline.training._optimizer import freeze_unoptimized, set_trainable, trainable_state
 from jagline.training._products import fast_products, say_if_precision_is_slow
 from jagline.training._rates import rates_for
 from jagline.training._spinning import sharing_cores
 from jagline.training.objects._reach import Reach
-from jagline.training.objects._saved import SavedState, mark_lost
+from jagline.training.objects._saved import SavedState, mark_lost, state_of
 from jagline.training.objects._watch import UserGenerators, sum_of_bits
 from jagline.training.start._resume import Start
 from jagline.training.step._capacities import PaddingPlan, plan_padding
@@ -35,50 +35,15 @@ from jagline.training.step._gradients import has_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Slicing
 from jagline.training.step._objective import has_fixed_shapes, objective_for
 from jagline.training.step._padding_check import PaddingCheck
-from jagline.training.step._parts import StepParts
 from jagline.training.step._slicing_check import choose_slicing, refuse_counting_data
-from jagline.training.step._step import build_step
+from jagline.training.step._step import StepParts, build_step
 from jagline.training.step._update import Outcome
-from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._machine import keeping_freed_memory, within_limit
 from jagline.util._numbers import has_graphs
 from jagline.util._optimizers import members_of
 
-# --- The process-wide settings that make torch's kernels deterministic, for `exact`.
-
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
-
-
-@contextmanager
-def exact_kernels(device: torch.device) -> Iterator[None]:
-    """Make torch's kernels give the same bits every time. The caller's settings are restored afterwards."""
-    with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # the thread count changes how sums are cut, and so their last bits
-        if device.type != "cpu":
-            _use_deterministic_algorithms(restore)
-        yield
-
-
-def _use_deterministic_algorithms(restore: ExitStack) -> None:
-    if _CUBLAS not in os.environ:
-        os.environ[_CUBLAS] = ":4096:8"
-        restore.callback(os.environ.pop, _CUBLAS)
-    was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-    was_enabled = torch.are_deterministic_algorithms_enabled()
-    restore.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=was_lenient)
-    torch.use_deterministic_algorithms(True)
-    _set(torch.backends.cudnn, "benchmark", False, restore)  # it picks kernels by timing them
-    _set(torch.utils.deterministic, "fill_uninitialized_memory", False, restore)  # a debugging aid, and slow
-
-
-def _set(owner: Any, name: str, value: Any, restore: ExitStack) -> None:
-    restore.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
-
-
-# --- A worker's state.
 
 
 class TrainState:
@@ -86,7 +51,7 @@ class TrainState:
 
     def __init__(self, job: Job, start: Start, tables: Tables, workers: Group) -> None:
         self.job, self.progress, self.tables = job, start.progress, tables
-        self.group, self.stopwatch = tables.group_for(workers), Stopwatch()
+        self.group = tables.group_for(workers)
         self.loss_scale = start.progress.loss_scale if job.precision == "float16" else None
         self.reach, is_shared = job.reach(), job.is_sliced or job.loaders or job.valid_loaders
         self.objects = SavedState(self.reach, has_hooks=bool(job.hooks))
@@ -101,30 +66,20 @@ class TrainState:
         if start.checkpoint is None:
             start_split_tables(job.model, tables, start.weights)
         self.group.all_gather_object(None)  # split tables' owners create their rows now, not in step 0
+        feed = self.feed(job.train)
         if is_shared:
-            refuse_counting_data(job, self.feed(job.train), self.progress.step)
-        slicing = self._slicing(saved.get("slicing"))
+            refuse_counting_data(job, feed, self.progress.step)
+        if "slicing" not in saved and job.is_sliced:  # a resume keeps its choice, to match an unbroken run bit for bit
+            mine = choose_slicing(job, feed, tables, self.progress.step)
+            saved["slicing"] = self.group.all_gather_object(mine._asdict())[0]
+        slicing = Slicing(**saved.get("slicing", {"methods": ["slices"]}))
         self.buffers = Buffers(job.model, workers.device, slicing.added)
         self.attributes = Attributes(self.reach if job.is_sliced else Reach(()), workers.device, slicing)
+        objective = objective_for(job, feed, reads_graph=slicing.reads_graph, may_pad=bool(self._padding))
+        padding = self._padding and PaddingCheck(job, self._padding, feed, tables, slicing)
+        self.stopwatch = objective.stopwatch
         self._parts = StepParts(
-            job=job,
-            objective=objective_for(
-                job,
-                self.group,
-                self.stopwatch,
-                self.generators,
-                reads_graph=slicing.reads_graph,
-                may_pad=bool(self._padding),
-            ),
-            slicing=slicing,
-            buffers=self.buffers,
-            attributes=self.attributes,
-            tables=tables,
-            group=self.group,
-            dense_group=workers,
-            loss_scale=self.loss_scale,
-            stopwatch=self.stopwatch,
-            padding=self._padding and PaddingCheck(job, self._padding, self.feed(job.train), tables, slicing),
+            objective, slicing, self.buffers, self.attributes, tables, self.group, workers, self.loss_scale, padding
         )
         self._cleanup = ExitStack()
         self._step: Callable[[Step], Outcome]
@@ -157,13 +112,6 @@ class TrainState:
             parts["hooks"] = {str(number): hook.state_dict() for number, hook in stateful.items()}
         return optimizer_tensors(job.optimizer, {name: part for name, part in parts.items() if part})
 
-    def _slicing(self, saved: dict[str, Any] | None) -> Slicing:
-        """How to slice the steps. A resume keeps the saved choice, so that it matches an unbroken run bit for bit."""
-        if saved is not None or not self.job.is_sliced:
-            return Slicing(**saved or {"methods": ["slices"]})
-        mine = choose_slicing(self.job, self.feed(self.job.train), self.tables, self.progress.step)
-        return Slicing(**self.group.all_gather_object(mine._asdict())[0])
-
     def _restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
         job, parts = self.job, checkpoint.parts()
         mark_lost(self.reach, parts.get("objects", {}))
@@ -175,7 +123,7 @@ class TrainState:
         self.objects.load_state_dict(parts.get("objects", {}), self.group.device)
         for number, state in parts.get("hooks", {}).items():
             job.hooks[int(number)].load_state_dict(state)
-        return parts
+        return dict(parts)
 
 
 @contextmanager
@@ -187,17 +135,12 @@ def train_state(job: Job, start: Start, everyone: Group) -> Iterator[TrainState 
     is_worker = everyone.rank < everyone.size - job.servers
     with ExitStack() as cleanup:
         cleanup.enter_context(_progress.at(start.progress.step, int(start.progress.epochs), start.progress.total_steps))
-        cleanup.enter_context(
-            restoring_optimizer(job.parameters(), job.optimizer, settings=bool(job.schedule or job.hooks))
-        )
+        cleanup.enter_context(job.restoring_optimizer())
         freeze_unoptimized(job.parameters(), job.optimizer)
         if is_worker:
             _set_up_process(job, everyone.device, cleanup)
-        tables = cleanup.enter_context(
-            closing(
-                Tables(job.model, job.optimizer, everyone, job.servers, exact=job.exact, frozen_too=bool(job.hooks))
-            )
-        )
+        tables = Tables(job.model, job.optimizer, everyone, job.servers, exact=job.exact, frozen_too=bool(job.hooks))
+        cleanup.callback(tables.close)
         workers = everyone.subgroup(everyone.size - job.servers) if tables.sharded else everyone
         state = None if workers is None else cleanup.enter_context(closing(TrainState(job, start, tables, workers)))
         if state is not None:
@@ -211,11 +154,11 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
     cleanup.enter_context(torch.enable_grad())
     if device.type == "cuda":
         cleanup.enter_context(torch.cuda.device(device))
-    if (threads := within_limit(torch.get_num_threads())) < torch.get_num_threads():
+    if (threads := within_limit(torch.get_num_threads())) < torch.get_num_threads() or job.exact:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads)
-    if job.exact:
-        cleanup.enter_context(exact_kernels(device))
+        torch.set_num_threads(1 if job.exact else threads)  # their number changes how sums are cut, and so the bits
+    if job.exact and device.type != "cpu":
+        _use_deterministic_algorithms(cleanup)
     cleanup.enter_context(sharing_cores())
     job.move_to(device)
     if device.type == "cpu":
@@ -224,6 +167,20 @@ def _set_up_process(job: Job, device: torch.device, cleanup: ExitStack) -> None:
         cleanup.enter_context(keeping_freed_memory())
     if not job.model.training:  # otherwise parts that the user put in evaluation mode stay so
         job.model.train()
+
+
+def _use_deterministic_algorithms(restore: ExitStack) -> None:
+    if _CUBLAS not in os.environ:
+        os.environ[_CUBLAS] = ":4096:8"
+        restore.callback(os.environ.pop, _CUBLAS)
+    was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    restore.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=was_lenient)
+    torch.use_deterministic_algorithms(True)
+    # The first picks kernels by timing them. The second is a debugging aid, and slow.
+    for owner, name in ((torch.backends.cudnn, "benchmark"), (torch.utils.deterministic, "fill_uninitialized_memory")):
+        restore.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, False)
 
 
 # --- Hooks: callbacks that run on every worker, and so may change the model and the optimiser.
@@ -262,7 +219,8 @@ class Hooks:
                 hook(event)
         if kind == "step" and not self._states_checked:
             self._states_checked = True
-            _check_states(job)
+            for hook in (each for each in job.hooks if hasattr(each, "state_dict")):
+                state_of(f"the hook {type(hook).__name__}", hook)  # raises now, and not at the first checkpoint
         if (now := self._signature()) != self._built_for or _state_tensors(job).keys() != before.keys():
             # This raises if a hook left a parameter that cannot be trained or saved.
             trainable_state(job.parameters(), job.optimizer)
@@ -284,16 +242,6 @@ class Hooks:
 def _state_tensors(job: Job) -> dict[int, Any]:
     """The optimiser's state tensors by `id`. A GPU step holds them, so it is rebuilt if a hook replaces them."""
     return {id(value): value for state in job.optimizer.state.values() for value in state.values() if is_tensor(value)}
-
-
-def _check_states(job: Job) -> None:
-    """Raise now if a hook's state cannot be saved. At the first checkpoint it would cost all the training before it."""
-    for hook in job.hooks:
-        if hasattr(hook, "state_dict"):
-            try:
-                flatten(hook.state_dict(), [])
-            except JaglineError as error:
-                raise JaglineError(f"in the state_dict of the hook {type(hook).__name__}, {error}") from None
 
 
 @contextmanager

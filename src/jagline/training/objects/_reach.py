@@ -265,6 +265,9 @@ class Reach:
         """The object with this path, or None."""
         return next((self._seen[key] for key, found in self.paths.items() if found == path), None)
 
+    def named_values(self) -> dict[str, Any]:
+        return {holder.name_of(key): value for holder in self.holders for key, value in holder.items().items()}
+
     def with_role(self, *roles: ReachRole) -> list[Holder]:
         return [holder for holder in self.holders if holder.role in roles]
 

@@ -87,7 +87,7 @@ class SavedState:
 
     def state_dict(self) -> dict[str, Any]:
         values = [*self._iterators, *self._dataset_entries(), *self._entries(self._changes(self._rest))]
-        own = {path: _state_of(path, each) for path, each in self._reach.stateful.items()}
+        own = {path: copy.deepcopy(state_of(path, each)) for path, each in self._reach.stateful.items()}
         by_hooks = {"set_by_hooks": sorted(self._set_by_hooks), "rebuilt": sorted(self._rebuilt)}
         return {name: part for name, part in ({"values": values, "own": own} | by_hooks).items() if part}
 
@@ -127,9 +127,7 @@ class SavedState:
                 yield [change.holder.path, key, _stored_or_lost(change), change.in_place]
 
     def _dataset_entries(self) -> list[list[Any]]:
-        """The data sets' changed values. Too much means a cache; then only generators and values set by hooks are
-        saved.
-        """
+        """The data sets' changed values. Too many mean a cache; then only generators and what hooks set are saved."""
         changes, budget = self._changes(self._data), [_MOST_OF_DATA]
         certain = {each.name for each in changes if isinstance(each.value, GENERATORS)} | self._set_by_hooks
         rows = list(self._entries([each for each in changes if each.name in certain]))
@@ -264,12 +262,13 @@ def _stored_or_lost(change: Change) -> Any:
         return "lost", type(value).__name__
 
 
-def _state_of(path: str, owner: Any) -> Any:
+def state_of(path: str, owner: Any) -> Any:
+    """The owner's `state_dict`, if a checkpoint can hold it."""
     try:
         flatten(state := owner.state_dict(), [])
     except JaglineError as error:
         raise JaglineError(f"in the state_dict of {path}, {error}") from None
-    return copy.deepcopy(state)
+    return state
 
 
 # --- Sending workers the values that the script set in its own modules and classes.

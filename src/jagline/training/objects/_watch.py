@@ -351,8 +351,7 @@ def dry_run(reach: Reach, device: torch.device) -> Iterator[dict[str, Tensor]]:
 
     After the block, the yielded dict maps the name of each tensor that was written to the values it had reached.
     """
-    named = {holder.name_of(key): value for holder in reach.holders for key, value in holder.items().items()}
-    tensors = {name: value for name, value in named.items() if _has_memory(value)}
+    tensors = {name: value for name, value in reach.named_values().items() if _has_memory(value)}
     memories, mode = [(each, each.detach()) for each in tensors.values()], _CopyingBeforeWrites([*tensors.values()])
     written: dict[str, Tensor] = {}
     with undoing_changes(reach), keeping_globals(device), torch.compiler.set_stance("force_eager"):

@@ -35,7 +35,7 @@ from jagline.training._callbacks import Unfreeze, WeightAverage
 from jagline.training._feed import digest_of, fetch_seeded
 from jagline.training._job import Job
 from jagline.training._losses import WholeBatch
-from jagline.training._optimizer import parameter_order, restoring_optimizer
+from jagline.training._optimizer import parameter_order
 from jagline.training._options import Attachments, Schedule, Scheduler
 from jagline.training._rates import rates_for
 from jagline.training.objects._reach import (
@@ -222,13 +222,9 @@ def _digest(text: str) -> str:
 
 def data_digests(name: str, dataset: Any) -> dict[str, str]:
     """A digest of each tensor, array or list that a data set holds in memory and that has an item for each row."""
-    values = {name: dataset}
-    for holder in Reach([(name, "data", dataset)]).holders:
-        values |= {holder.name_of(key): value for key, value in holder.items().items()}
-    sizes = {
-        len(dataset),
-        *(len(each) for each in values.values() if isinstance(each, Dataset) and isinstance(each, Sized)),
-    }
+    values = {name: dataset} | Reach([(name, "data", dataset)]).named_values()
+    inner = [each for each in values.values() if isinstance(each, Dataset) and isinstance(each, Sized)]
+    sizes = set(map(len, [dataset, *inner]))
     for path, value in list(values.items()):
         if type(value) in (tuple, list) and len(value) not in sizes and len(value) <= MOST_ITEMS:
             values |= {f"{path}[{number}]": each for number, each in enumerate(value)}  # a TensorDataset's, say
@@ -513,7 +509,7 @@ def differences(saved: Any, given: Any, name: str = "") -> Iterator[str]:
 def _describe_schedule(job: Job) -> Any:
     if not isinstance(job.schedule, Scheduler):
         return job.schedule and (asdict(job.schedule) if isinstance(job.schedule, Schedule) else "a function")
-    with restoring_optimizer(job.parameters(), job.optimizer), undoing_changes(job.reach()):
+    with job.restoring_optimizer(), undoing_changes(job.reach()):
         return rates_for(job).describe()
 
 

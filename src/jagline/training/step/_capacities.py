@@ -50,9 +50,7 @@ def plan_padding(job: Job, feed: Feed, slices: int) -> PaddingPlan | None:
         if not _varying_axes(samples):
             return None
         samples += [sample for step in steps for sample in step]
-    capacities = capacities_for(
-        samples, 1 if job.is_sliced else _MOST_CHOICES
-    )  # a graph holds all of a worker's slices
+    capacities = capacities_for(samples, 1 if job.is_sliced else _MOST_CHOICES)  # a graph holds a worker's slices
     keys = [(len(sample.rows), sample.layout.padded(capacities)) for sample in samples]
     usual = Counter((rows, layout) for rows, layout in keys if layout is not None).most_common(MOST_LAYOUTS)
     if sum(times for _, times in usual) < 0.75 * len(samples):

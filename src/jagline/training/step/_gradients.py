@@ -1,8 +1,9 @@
 """Adding up a step's gradients, losses and buffer changes: over this worker's slices, then over all workers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,16 +22,7 @@ from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._numbers import Number, as_number
 
-
-class Scaling(Protocol):
-    @property
-    def factor(self) -> Number:
-        """What the loss is multiplied by before the backward pass."""
-
-
-@dataclass(frozen=True)
-class NoScaling:
-    factor: float = 1.0
+Counts = dict[str, Number] | None  # each loss term's count over all slices, if known
 
 
 @message
@@ -73,10 +65,14 @@ class Totals(NamedTuple):
     stop_signal: int
 
 
+SumGradients = Callable[[Step], Totals]
+
+
 class StepAbandoned(Exception):
     """Some worker could not load its slices. Every worker raises this, before anything is updated."""
 
 
+@dataclass
 class GradientSum:
     """Runs each slice's backward pass, and sums the gradients over slices and workers.
 
@@ -84,37 +80,36 @@ class GradientSum:
     divided by the step's rows for now, and `Totals.scale` corrects that. For several terms, see `NamedLosses`.
     """
 
-    def __init__(
-        self,
-        dense: DenseSum,
-        tables: Tables,
-        buffers: Buffers,
-        attributes: Attributes,
-        group: Group,
-        scaling: Scaling,
-        stopwatch: Stopwatch,
-    ) -> None:
-        self.buffers, self.attributes, self.group = buffers, attributes, group
-        self._dense, self._tables, self._scaling, self._stopwatch = dense, tables, scaling, stopwatch
+    dense: DenseSum
+    tables: Tables
+    buffers: Buffers
+    attributes: Attributes
+    group: Group
+    stopwatch: Stopwatch
+    loss_scale: Any = None  # under float16; its `factor` multiplies the loss before the backward pass
 
-    def begin(self, step: Step, counts: dict[str, Number] | None) -> None:
+    @property
+    def _factor(self) -> Number:
+        return 1.0 if self.loss_scale is None else self.loss_scale.factor
+
+    def begin(self, step: Step, counts: Counts) -> None:
         self._step, self._counts = step, counts
         self._slices: list[SliceSums] = []
-        self._dense.begin(step.shares)
+        self.dense.begin(step.shares)
 
     def accumulate(self, terms: dict[str, Loss], piece: Slice, more: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
         """Run a slice's backward pass. `more` holds further (tensor, gradient) pairs to start it from."""
-        self._dense.before_backward(last=piece is self._step.slices[-1])
+        self.dense.before_backward(last=piece is self._step.slices[-1])
         roots, gradients = self.backward_roots(terms)
         if len(roots) == 1 and roots[0].is_cpu and not more:  # torch imports sympy to check a given gradient's shape
             (roots[0] * gradients[0]).backward()
         elif roots or more:
             torch.autograd.backward(roots + [root for root, _ in more], gradients + [given for _, given in more])
-        self._dense.after_slice()
+        self.dense.after_slice()
         losses = {name: Term(as_number(term.sum), term.count) for name, term in terms.items()}
-        tables = self._tables.take_gradients(piece.number)
+        tables = self.tables.take_gradients(piece.number)
         self._slices.append(SliceSums(losses, tables, self.buffers.take(piece), self.attributes.take(piece)))
-        self._stopwatch.lap("backward")
+        self.stopwatch.lap("backward")
         self.group.status.tick()
 
     def backward_roots(self, terms: dict[str, Loss]) -> tuple[list[Tensor], list[Tensor]]:
@@ -126,24 +121,24 @@ class GradientSum:
         step, slices = self._step, self._slices
         del self._step, self._slices  # so that their memory is free before the next forward pass
         counted = step.is_one_slice or self._counts is not None
-        return Contribution(slices, *self._dense.finish(), None if counted else len(step.rows))
+        return Contribution(slices, *self.dense.finish(), None if counted else len(step.rows))
 
     def reduce(self, mine: Contribution) -> Totals:
         sent = StepMessage(mine.slices, mine.dense_info, self.group.status.stop_signal)
         messages: list[StepMessage] = self.group.all_gather_object(sent, "step")
-        self._dense.reduce(mine.dense_sums, [message.dense for message in messages])
-        self._stopwatch.lap("communication")
+        self.dense.reduce(mine.dense_sums, [message.dense for message in messages])
+        self.stopwatch.lap("communication")
         if (stop_signal := max(message.stop_signal for message in messages)) == FAILED:
             raise StepAbandoned
         slices = [sums for message in messages for sums in message.slices]
         losses: LossTotals = {}
         for sums in slices:
             add_totals(losses, sums.losses)
-        scale = _correction(mine.provisional_divisor, losses) / self._scaling.factor
+        scale = _correction(mine.provisional_divisor, losses) / self._factor
         return Totals(
             losses=losses,
             scale=scale,
-            tables=self._tables.set_gradients([sums.tables for sums in slices], scale),
+            tables=self.tables.set_gradients([sums.tables for sums in slices], scale),
             buffers=[sums.buffers for sums in slices],
             attributes=[sums.attributes for sums in slices if sums.attributes is not None],
             sparse=sorted({number for message in messages for number in message.dense.sparse}),
@@ -153,28 +148,24 @@ class GradientSum:
     def discard(self, totals: Totals) -> None:
         """Abandon a pass after `reduce`. `square_sum` is called only to empty the shards' queues."""
         for number in totals.tables:
-            self._tables.all[number].square_sum()
+            self.tables.all[number].square_sum()
 
     def _weight(self, name: str, term: Loss) -> Tensor:
         """The gradient that the term's sum is given: the loss scale over its count."""
         divisor = term.count if self._step.is_one_slice else (self._counts or {}).get(name, len(self._step.rows))
-        weight = self._scaling.factor / divisor
+        weight = self._factor / divisor
         if isinstance(term.count, Tensor):
             weight = torch.where(term.count != 0, weight, term.count)
         return weight.to(term.sum.dtype) if isinstance(weight, Tensor) else term.sum.new_full((), weight)
 
 
 def run_slices(
-    objective: Callable[[Step, Slice], dict[str, Loss]],
-    gradients: GradientSum,
-    step: Step,
-    counts: dict[str, Number] | None = None,
+    objective: Callable[[Step, Slice], dict[str, Loss]], gradients: GradientSum, step: Step, counts: Counts = None
 ) -> Contribution:
-    """This worker's part of the step. `counts` has each loss term's count over all slices, if known."""
+    """This worker's part of the step."""
     gradients.begin(step, counts)
     for piece in step.slices:
-        terms = objective(step, piece)
-        gradients.accumulate(terms, piece)
+        gradients.accumulate(objective(step, piece), piece)
     return gradients.finish()
 
 
@@ -192,21 +183,16 @@ def has_hooks(parameter: Tensor) -> bool:
     return not all(map(is_jagline_code, tensor_hooks(parameter)))
 
 
-def with_gradient_hooks(sum_gradients: Callable[[Step], Totals], hooked: Sequence[Tensor]) -> Callable[[Step], Totals]:
+def with_gradient_hooks(sum_gradients: SumGradients, hooked: Sequence[Tensor]) -> SumGradients:
     """Call the parameters' hooks once, on the summed gradient. Clamping each slice's part would give another result."""
 
     def summed(step: Step) -> Totals:
-        dicts = [
-            hooks for each in hooked for hooks in (each._backward_hooks, each._post_accumulate_grad_hooks) if hooks
-        ]
-        aside = [
-            {key: hooks.pop(key) for key, hook in list(hooks.items()) if not is_jagline_code(hook)} for hooks in dicts
-        ]
-        try:
+        with ExitStack() as put_back:
+            for each in hooked:
+                for hooks in filter(None, (each._backward_hooks, each._post_accumulate_grad_hooks)):
+                    users = [key for key, hook in hooks.items() if not is_jagline_code(hook)]
+                    put_back.callback(hooks.update, {key: hooks.pop(key) for key in users})
             totals = sum_gradients(step)
-        finally:
-            for hooks, own in zip(dicts, aside, strict=True):
-                hooks.update(own)
         for parameter in hooked:
             _call_hooks(parameter, totals)
         return totals
@@ -272,7 +258,7 @@ class NamedLosses:
             raise JaglineError("the loss gave other terms when a slice was repeated with the same random numbers")
         return totals
 
-    def _count(self, step: Step) -> tuple[dict[str, Number] | None, list[dict[str, Loss]]]:
+    def _count(self, step: Step) -> tuple[Counts, list[dict[str, Loss]]]:
         """The terms' counts over all slices. This worker's first slice is run last, and held for its backward pass."""
         counted: list[LossTotals] = []
         held: list[dict[str, Loss]] = []

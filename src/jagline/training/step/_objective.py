@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from jagline.cluster._group import Group
 from jagline.cluster._status import Activity
 from jagline.loading._batches import Batch, to_device
 from jagline.loading._gather import StoreSource
 from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.loading._staging import StagedBatch
-from jagline.training._feed import Slice, Step
+from jagline.training._feed import Feed, Slice, Step
 from jagline.training._job import Job
 from jagline.training._losses import Forward, Loss, LossReader, add_hint, autocast, collecting_logs, logged_terms
-from jagline.training.objects._watch import UserGenerators
 from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
@@ -27,8 +25,8 @@ from jagline.util._messages import say
 class Objective:
     """Seeds a slice, and runs the model and the loss on it. The result maps each term's name to a sum and a count."""
 
-    def __init__(self, job: Job, device: torch.device, stopwatch: Stopwatch, generators: UserGenerators) -> None:
-        self._job, self._device, self._stopwatch, self._generators = job, device, stopwatch, generators
+    def __init__(self, job: Job, feed: Feed) -> None:
+        self.job, self.device, self.stopwatch, self._generators = job, feed.group.device, Stopwatch(), feed.generators
         self.loss = job.loss_reader()
         self.seed: Callable[[Step, Slice], None] = self.seed_globals
 
@@ -36,12 +34,12 @@ class Objective:
         if piece.batch is None:
             return {}
         batch = self.batch_of(piece)
-        result, logged = self._run(step, piece, batch, model_and_loss, self._job.model, self._job.forward, self.loss)
+        result, logged = self._run(step, piece, batch, model_and_loss, self.job.model, self.job.forward, self.loss)
         return self.loss.terms(result, batch, piece.rows, None if step.is_one_slice else len(step.rows)) | logged
 
     def output_of(self, step: Step, piece: Slice) -> tuple[Any, dict[str, Loss]]:
         """Run the model without the loss. Returns its output and the values that it logged."""
-        return self._run(step, piece, self.batch_of(piece), model_alone, self._job.model, self._job.forward)
+        return self._run(step, piece, self.batch_of(piece), model_alone, self.job.model, self.job.forward)
 
     def loss_of(self, step: Step, whole: Slice, output: Any) -> dict[str, Loss]:
         """Run the loss on outputs that were computed already."""
@@ -49,10 +47,10 @@ class Objective:
         return self.loss.terms(result, whole.batch, whole.rows) | logged
 
     def batch_of(self, piece: Slice) -> Any:
-        return to_device(piece.batch, self._device)
+        return to_device(piece.batch, self.device)
 
     def seed_of(self, step: Step, piece: Slice) -> int:
-        return derive_seed(self._job.seed, Stream.MODEL, step.number, piece.number)
+        return derive_seed(self.job.seed, Stream.MODEL, step.number, piece.number)
 
     @contextmanager
     def seeding_with(self, function: Callable[[Step, Slice], None]) -> Iterator[None]:
@@ -68,19 +66,19 @@ class Objective:
     ) -> tuple[Any, dict[str, Loss]]:
         self.seed(step, piece)
         try:
-            with collecting_logs() as logged, autocast(self._job.precision, self._device):
+            with collecting_logs() as logged, autocast(self.job.precision, self.device):
                 result = self._call(step, piece, function, *arguments, batch)
         except Exception as error:
-            add_hint(error, self._job.forward, batch)
+            add_hint(error, self.job.forward, batch)
             raise
-        self._stopwatch.lap("forward")
-        return result, logged_terms(logged, piece.rows, self._device)
+        self.stopwatch.lap("forward")
+        return result, logged_terms(logged, piece.rows, self.device)
 
     def _call(self, step: Step, piece: Slice, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
     def seed_globals(self, step: Step, piece: Slice) -> None:
-        seed_globals(seed := self.seed_of(step, piece), self._device)
+        seed_globals(seed := self.seed_of(step, piece), self.device)
         self._generators.seed(seed)
 
 
@@ -97,36 +95,32 @@ def model_alone(model: nn.Module, forward: Forward, batch: Batch) -> Any:
 _SAMPLED_ROWS = 4096
 
 
-def objective_for(
-    job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, reads_graph: bool, may_pad: bool
-) -> Objective:
+def objective_for(job: Job, feed: Feed, *, reads_graph: bool, may_pad: bool) -> Objective:
     fixed = job.compile and has_fixed_shapes(job)
     if job.compile and (fixed or may_pad or not job.exact) and not reads_graph:
-        return _CompiledObjective(job, group, stopwatch, generators, fixed_shapes=fixed)
-    if job.compile and group.rank == 0:
+        return _CompiledObjective(job, feed, fixed_shapes=fixed)
+    if job.compile and feed.group.rank == 0:
         say(
             "the model is not compiled, since that would hide what its loss is a mean of; return a jl.Loss"
             if reads_graph
             else "the model is not compiled, since the job is exact and the shapes of its batches may vary: "
             "torch.compile would choose its kernels by the shapes that each worker happened to see first"
         )
-    return Objective(job, group.device, stopwatch, generators)
+    return Objective(job, feed)
 
 
 class _CompiledObjective(Objective):
     """The model and the loss are compiled together, and the model itself is left as it is."""
 
-    def __init__(
-        self, job: Job, group: Group, stopwatch: Stopwatch, generators: UserGenerators, *, fixed_shapes: bool
-    ) -> None:
-        super().__init__(job, group.device, stopwatch, generators)
-        self._status, self._is_first = group.status, True
+    def __init__(self, job: Job, feed: Feed, *, fixed_shapes: bool) -> None:
+        super().__init__(job, feed)
+        self._status, self._is_first = feed.group.status, True
         size = job.train.fixed_rows
         self._usual_rows = None if size is None else min(size, len(job.train.source))
         self._for_padded = _compiled_copies(dynamic=False)
-        self._for_others = (
-            {} if job.exact and not fixed_shapes else _compiled_copies(dynamic=False if fixed_shapes else None)
-        )
+        self._for_others = _compiled_copies(dynamic=False if fixed_shapes else None)
+        if job.exact and not fixed_shapes:
+            self._for_others = {}
 
     def _call(self, step: Step, piece: Slice, function: Callable[..., Any], *arguments: Any) -> Any:
         staged = piece.batch if isinstance(piece.batch, StagedBatch) else None

@@ -21,7 +21,7 @@ from jagline.util._numbers import is_asynchronous
 
 
 @contextmanager
-def finding_capture_obstacles(job: Job, device: torch.device, objective: Objective, step: Step) -> Iterator[list[str]]:
+def finding_capture_obstacles(objective: Objective, step: Step) -> Iterator[list[str]]:
     """Watch one eager step. After the block, the yielded list holds each reason why it must not be captured."""
     found = [
         f"the batch holds {name}, which is not a tensor; leave it out with jl.Batching(columns=...) or a transform"
@@ -29,8 +29,8 @@ def finding_capture_obstacles(job: Job, device: torch.device, objective: Objecti
         if isinstance(piece.batch, StagedBatch)
         for name in piece.batch.objects
     ]
-    python, _progress.current.was_read = PythonState(job), False
-    with _watching_for_waits(device, found), _watching_host_generators(objective, found):
+    python, _progress.current.was_read = PythonState(objective.job), False
+    with _watching_for_waits(objective.device, found), _watching_host_generators(objective, found):
         yield found
     if change := python.change():
         found.append(f"{change} in a step")
@@ -74,9 +74,8 @@ def _watching_for_waits(device: torch.device, found: list[str]) -> Iterator[None
             cuda.set_sync_debug_mode(mode)
     for each in caught:
         if "synchronizing CUDA operation" in str(each.message):
-            found.append(
-                f"the step waits for the GPU at {Path(each.filename).name}:{each.lineno}, to read or copy a value"
-            )
+            place = f"{Path(each.filename).name}:{each.lineno}"
+            found.append(f"the step waits for the GPU at {place}, to read or copy a value")
         else:
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 

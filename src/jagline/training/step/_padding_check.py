@@ -8,13 +8,14 @@ switched off, and every change is undone.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from jagline.loading import _padding, _progress
+from jagline.loading import _padding
 from jagline.loading._batches import map_tensors
 from jagline.loading._staging import StagedBatch, Stager
 from jagline.tables._embedding import Embedding
@@ -28,7 +29,6 @@ from jagline.training.step._model_state import Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._obstacles import PythonState, finding_capture_obstacles
 from jagline.training.step._update import Outcome
-from jagline.util._durations import Stopwatch
 
 _FEW_ROWS, _MOST_SEARCHED = 5, 64
 _MOST_PERTURBED = 1 << 20  # numbers in a tensor
@@ -50,7 +50,7 @@ class PaddingCheck:
     def __init__(self, job: Job, plan: PaddingPlan, feed: Feed, tables: Tables, slicing: Slicing) -> None:
         self._job, self._plan, self._feed, self._tables, self._slicing = job, plan, feed, tables, slicing
         self._device, self._stager = feed.group.device, Stager(feed.group.device)
-        self._objective = Objective(job, self._device, Stopwatch(), feed.generators)
+        self._objective = Objective(job, feed)
         self._tolerance = job.tolerance(self._device)
         self._widths: dict[str, int] = {}  # of the columns whose longest row the model asks for
         self._may_be_shorter: set[str] = set()  # the columns that were checked with rows well below their width
@@ -104,7 +104,7 @@ class PaddingCheck:
         step, _ = self._steps(sample)
         with self._dry_run(step):
             self._objective(step, step.slices[0].copy())  # the first pass may fill caches
-            watching = finding_capture_obstacles(self._job, self._device, self._objective, step)
+            watching = finding_capture_obstacles(self._objective, step)
             with _disable_current_modes(), watching as obstacles:  # or the modes would be blamed for a wait
                 self._objective(step, step.slices[0])
         if obstacles:
@@ -155,12 +155,8 @@ class PaddingCheck:
         batch = map_tensors(batch, lambda tensor: tensor + 0.5 if _is_a_closed_gate(tensor) else tensor)
         (staged,) = self._stager.stage([batch], self._plan.capacities, poisoned=True)
         widths = self._plan.widths | {n: max(x, self._plan.widths.get(n, 0)) for n, x in staged.layout.longest}
-        epoch = self._job.train.position(sample.step)[0]
-        plain, padded = (
-            Step(sample.step, (epoch, epoch), sample.rows, [1], [Slice(0, len(sample.rows), each)]).copy()
-            for each in (staged, staged.with_padding(widths))
-        )
-        return plain, padded
+        step_of = partial(self._feed.trial_step, sample.step, [sample.rows])
+        return step_of([staged]).copy(), step_of([staged.with_padding(widths)]).copy()
 
     def _results(self, step: Step) -> dict[str, Tensor]:
         """All that a pass adds to a step, by a name for users."""
@@ -200,11 +196,10 @@ class PaddingCheck:
 
     @contextmanager
     def _dry_run(self, step: Step) -> Iterator[dict[str, Tensor]]:
-        position = _progress.at(step.number, int(step.epochs[0]), self._job.length.after(step.number))
         guard = _RaisingOnTheHost() if step.slices[0].batch.layout.capacities else nullcontext()
         noise = _NoiseByPosition(0.999 if step.number else 0.001)
         try:
-            with dry_run(self._reach, self._device) as written, guard, noise, position:
+            with dry_run(self._reach, self._device) as written, guard, noise, self._job.at_step(step.number):
                 for holder in self._reach.with_role("step"):
                     for gate in filter(_is_a_closed_gate, holder.items().values()):
                         gate.data += torch.arange(gate.numel(), device=gate.device).cos().abs().view(gate.shape) * 0.1
@@ -229,9 +224,8 @@ def _agree(wanted: Tensor | None, found: Tensor | None, tolerance: float, floor:
     wanted, found = wanted.to(kind), found.to(kind)
     is_finite = wanted.isfinite()  # as a buffer's start of -inf is not
     difference = (wanted - found)[is_finite].norm()
-    return torch.equal(is_finite, found.isfinite()) and bool(
-        difference <= tolerance * (wanted[is_finite].norm() + floor)
-    )
+    is_near = bool(difference <= tolerance * (wanted[is_finite].norm() + floor))
+    return is_near and torch.equal(is_finite, found.isfinite())
 
 
 def _watch_layers(loss: Tensor) -> list[Tensor]:

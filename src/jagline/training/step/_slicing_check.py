@@ -1,4 +1,4 @@
-"""The check before the first step: does a batch that is cut into slices give the update of the whole batch?
+"""The checks before the first step: do slices give the whole batch's update, and is a worker's copy the user's job?
 
 A few rows are run as one batch, as a plain loop would, and then as two uneven slices by each method in turn. Each
 worker does this alone, with the real parts of the step. Noise and BatchNorm are switched off, and every change is
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from jagline.cluster._group import Group
 from jagline.cluster._status import Status
-from jagline.loading import _progress
 from jagline.loading._batches import join
 from jagline.runs._weights import saved_name
+from jagline.tables._embedding import embedding_modules
 from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
 from jagline.training._job import Job
@@ -39,11 +39,10 @@ from jagline.training.objects._watch import (
     without_batch_statistics,
 )
 from jagline.training.step._dense import DenseSum
-from jagline.training.step._gradients import GradientSum, NoScaling, has_hooks, run_slices, with_gradient_hooks
+from jagline.training.step._gradients import GradientSum, has_hooks, run_slices, with_gradient_hooks
 from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import gradient_sum
-from jagline.util._durations import Stopwatch
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
@@ -51,16 +50,25 @@ _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
 _MOST_PERTURBED = 1 << 20  # numbers in a weight
 _ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
+_COPY_ROWS = 4
+_MOST_ON_A_CPU = 200_000_000  # weights; above this, a GPU model's pass on the CPU would take minutes
+_CPU = torch.device("cpu")
 _NO_SLICE = Slice(0, 0, None)
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
+    """What one forward and backward pass gave."""
+
     loss: float
     gradients: Tensor  # two sums for each parameter
 
+    def agrees_with(self, other: "Pass", tolerance: float) -> bool:
+        losses_agree = abs(self.loss - other.loss) <= tolerance * abs(self.loss) + 1e-6
+        return losses_agree and _distance(self.gradients, other.gradients) <= tolerance * self.gradients.norm() + 1e-7
+
 
 class _CheckResult(NamedTuple):
-    passes: list[_Pass]  # a second pass runs if the first changed a value, to show the effect
+    passes: list[Pass]  # a second pass runs if the first changed a value, to show the effect
     values: dict[str, Tensor]  # the numbers in each value that was changed, by name
     running: list[str]  # the values that the second pass changed again
     counting: list[str]  # the running values that changed by the same amount both times
@@ -81,7 +89,7 @@ def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Sli
     return _SlicingCheck(job, feed, tables, first_step).choose(methods)
 
 
-def rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
+def _rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
     """The largest of the next few steps, and its rows."""
     numbers = islice(job.length.numbers(min(first_step, job.length.after(first_step) - 1)), 8)
     return max(((number, job.train.rows(*job.train.position(number))) for number in numbers), key=lambda s: len(s[1]))
@@ -114,7 +122,7 @@ class _Draws:
 class _SlicingCheck:
     def __init__(self, job: Job, feed: Feed, tables: Tables, first_step: int) -> None:
         self._job, self._feed, self._tables, self._reach = job, feed, tables, job.reach(with_weights=True)
-        self._number, rows = rows_to_check(job, first_step)
+        self._number, rows = _rows_to_check(job, first_step)
         self._step_rows = rows
         self._tried = rows if job.train.groups is None else job.train.groups.few_rows().astype(np.int64)
         self._rows = self._tried[: min(max(len(rows) // int(job.slices or 1), _LEAST_ROWS), _MOST_ROWS)]
@@ -207,12 +215,8 @@ class _SlicingCheck:
             )
         return None
 
-    def _agree(self, whole: _Pass, cut: _Pass) -> bool:
-        losses_agree = abs(whole.loss - cut.loss) <= self._tolerance * abs(whole.loss) + 1e-6
-        return (
-            losses_agree
-            and _distance(whole.gradients, cut.gradients) <= self._tolerance * whole.gradients.norm() + 1e-7
-        )
+    def _agree(self, whole: Pass, cut: Pass) -> bool:
+        return whole.agrees_with(cut, self._tolerance)
 
     def _differing_values(self, whole: _CheckResult, cut: _CheckResult) -> list[str]:
         """The saved tensors and running values that differ. Other values matter only if they change a later loss."""
@@ -244,17 +248,14 @@ class _SlicingCheck:
         if is_kept and not are_same_rows:  # the data is augmented at random
             with suppress(JaglineError, TypeError, RuntimeError):
                 whole, are_same_rows = join(batches), True
-        epoch = self._job.train.position(self._number)[0]
-        step = Step(self._number, (epoch, epoch), rows, [1], [Slice(0, len(rows), whole)])
-        slices = [Slice(number, len(part), batches[number]) for number, part in enumerate(parts)]
-        return step, step._replace(shares=[len(slices)], slices=slices), are_same_rows
+        step_of = partial(self._feed.trial_step, self._number)
+        return step_of([rows], [whole]), step_of(parts, batches), are_same_rows
 
     def _run(self, step: Step, slicing: Slicing) -> _CheckResult:
         job, reach, device = self._job, self._reach, self._group.device
-        objective = Objective(job, device, Stopwatch(), self._feed.generators)
-        passes: list[_Pass] = []
+        objective, position = Objective(job, self._feed), job.at_step(step.number)
+        passes: list[Pass] = []
         values: list[dict[str, Tensor]] = []
-        position = _progress.at(step.number, int(step.epochs[0]), job.length.after(step.number))
         with dry_run(reach, device) as written, without_batch_statistics(reach), WithoutNoise() as noise, position:
             self._perturb_weights()
             watch, run = Watch(reach.with_role("step")), self._pass_function(objective, slicing)
@@ -272,33 +273,31 @@ class _SlicingCheck:
         return _CheckResult(passes, changed, running, counting, list(written), draws.found, objective)
 
     def _perturb_weights(self) -> None:
-        """Move the weights a little. Initial values can hide effects: a gate that starts at 0, or a copy that starts
-        equal.
-        """
+        """First values can hide effects: a gate that starts at 0, or a copy that starts equal."""
         for name in self._perturbed:
             weight = self._weights[name].data
             weight += torch.arange(1, weight.numel() + 1, device=weight.device).sin().view(weight.shape) * 0.05
 
-    def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], _Pass]:
+    def _pass_function(self, objective: Objective, slicing: Slicing) -> Callable[[Step], Pass]:
         """A function that runs the real gradient sum in this process alone, and discards the tables' gradients."""
-        job, group, watch, device = self._job, self._group, Stopwatch(), self._group.device
+        job, group, device = self._job, self._group, self._group.device
         in_tables = {id(table.weight) for table in self._tables.all}
         trained = [each for each in job.parameters().values() if each.requires_grad and id(each) not in in_tables]
         no_tables, dense = Tables(nn.Module(), job.optimizer, group, 0, exact=False), DenseSum(trained)
         buffers = Buffers(job.model, device, slicing.added)
         attributes = Attributes(job.reach(), device, slicing)
-        gradients = GradientSum(dense, no_tables, buffers, attributes, group, NoScaling(), watch)
+        gradients = GradientSum(dense, no_tables, buffers, attributes, group, objective.stopwatch)
         summed = gradient_sum(slicing, objective, gradients, partial(run_slices, objective, gradients))
         summed = with_gradient_hooks(summed, list(filter(has_hooks, trained)))
 
-        def run(step: Step) -> _Pass:
+        def run(step: Step) -> Pass:
             try:
                 buffers.begin()
                 totals = summed(step)
                 buffers.commit(totals.buffers)
                 losses = {name: (float(total), float(count)) for name, (total, count) in totals.losses.items()}
-                sums = gradient_sums([each.grad for each in trained]) * float(totals.scale)
-                return _Pass(mean_losses(losses).get("loss", 0.0), sums)
+                sums = _gradient_sums([each.grad for each in trained]) * float(totals.scale)
+                return Pass(mean_losses(losses).get("loss", 0.0), sums)
             finally:
                 dense.close()
                 self._tables.discard_gradients()
@@ -323,7 +322,7 @@ def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
     reach = job.reach()
     if not reach.with_role("data"):
         return
-    number, rows = rows_to_check(job, first_step)
+    number, rows = _rows_to_check(job, first_step)
     rows = rows[:_LEAST_ROWS]
     with undoing_changes(reach):
         watch = Watch(reach.with_role("data"))
@@ -341,7 +340,41 @@ def refuse_counting_data(job: Job, feed: Feed, first_step: int) -> None:
             )
 
 
-def gradient_sums(gradients: list[Tensor | None]) -> Tensor:
+def first_pass(job: Job, first_step: int, device: torch.device) -> Pass | None:
+    """The loss and gradients of a few rows, on the CPU. None if they cannot be computed there, or need no check."""
+    tables = {id(module.weight) for module in embedding_modules(job.model).values() if not has_hooks(module.weight)}
+    weights = [each for each in job.parameters().values() if id(each) not in tables]
+    is_too_large = device != _CPU and sum(map(Tensor.numel, weights)) > _MOST_ON_A_CPU
+    if is_too_large or job.is_builtin_recipe() or job.reach().iterators("step", "data"):
+        return None
+    (number, rows), trained = _rows_to_check(job, first_step), [each for each in weights if each.requires_grad]
+    feed = Feed(job.train, job.transform, job.seed, Group(_CPU, Status()), total_steps=job.length.after)
+    with suppress(Exception), dry_run(job.reach(with_weights=True), _CPU), torch.enable_grad(), job.at_step(number):
+        step = feed.trial_step(number, [rows[:_COPY_ROWS]], [feed.batch_of(rows[:_COPY_ROWS], number, 0)])
+        terms = Objective(job, feed)(step, step.slices[0])
+        loss = torch.stack([term.sum.reshape(()).double() / term.count for term in terms.values()]).sum()
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True) if trained and loss.requires_grad else ()
+        found = Pass(loss.item(), _gradient_sums(list(gradients)))
+        return found if found.agrees_with(found, 0) else None  # NaN shows nothing
+    return None
+
+
+def check_copy(job: Job, first_step: int, device: torch.device, callers: Pass) -> None:
+    """Raise if this worker's `first_pass` differs from the caller's, which means that pickling lost something."""
+    tolerance = job.tolerance(_CPU)
+    if (ours := first_pass(job, first_step, device)) is None or callers.agrees_with(ours, tolerance):
+        return
+    if (again := first_pass(job, first_step, device)) and again.agrees_with(ours, tolerance):  # or it is just random
+        is_loss = abs(ours.loss - callers.loss) > tolerance * abs(callers.loss)
+        what = f"a loss of {ours.loss:.6g}, and yours {callers.loss:.6g}" if is_loss else "other gradients than yours"
+        raise JaglineError(
+            f"on the same rows, the workers' copy of the job gives {what}. Something did not reach their processes: a "
+            "value that the script set in an installed library, say, or the hash() of strings, which differs in each "
+            "process. Set it in a module that the model imports, or start the script itself under torchrun"
+        )
+
+
+def _gradient_sums(gradients: list[Tensor | None]) -> Tensor:
     """For each gradient, its norm and one projection of like size, so that no copy of it has to be kept."""
     sums = [torch.zeros(2, dtype=torch.float64, device="cpu")]
     for gradient in gradients:
@@ -360,9 +393,7 @@ def _numbers(value: Any) -> Any:
         return None if any(part is None for part in parts) else torch.cat(parts)
     if isinstance(value, (int, float, np.number, np.ndarray, Tensor)):
         with suppress(TypeError, RuntimeError):
-            return (
-                torch.as_tensor(value, dtype=torch.float64).detach().flatten().to("cpu", copy=True).nan_to_num(0, 0, 0)
-            )
+            return torch.as_tensor(value, dtype=torch.float64).detach().flatten().cpu().nan_to_num(0, 0, 0)
     return None
 
 
@@ -373,7 +404,7 @@ def _is_a_count(start: Tensor, first: Tensor | None, second: Tensor) -> bool:
 
 
 def _numbers_by_name(reach: Reach) -> Any:
-    values = {holder.name_of(key): value for holder in reach.holders for key, value in holder.items().items()}
+    values = reach.named_values()
     return lambda name: found if (found := _numbers(values.get(name))) is not None else torch.zeros(1, device="cpu")
 
 

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn, optim
@@ -31,7 +31,7 @@ from jagline.training._feed import Step
 from jagline.training._job import Job
 from jagline.training._losses import BAD_LOSS, LossTotals, Term, may_count, mean_losses, without_logged
 from jagline.training.step._direct_steps import step_function
-from jagline.training.step._gradients import Totals, has_hooks
+from jagline.training.step._gradients import SumGradients, Totals, has_hooks
 from jagline.training.step._model_state import Buffers
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
@@ -113,14 +113,6 @@ CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _LARGE_TABLE = 1_000_000  # numbers; below this a step over the whole table is not worth a notice
 
 
-class Updater(Protocol):
-    def apply(self, totals: Totals, step: Step) -> Outcome:
-        """Clip the gradients and update the weights and buffers, unless the loss or the norm is not finite."""
-
-    def close(self) -> None:
-        """Leave the optimiser as its own `step` expects it."""
-
-
 class TrainedTable(NamedTuple):
     table: Table
     group: ParameterGroup
@@ -148,6 +140,10 @@ class TrainedParameters:
     def dense_gradients(self) -> list[Tensor]:
         return [gradient for parameter in self.dense if (gradient := parameter.grad) is not None]
 
+    def tables_with(self, totals: Totals) -> list[TrainedTable]:
+        """The tables that have a gradient."""
+        return [self.tables[number] for number in totals.tables]
+
     def clear_table_gradients(self) -> None:
         for table, _, _ in self.tables.values():
             table.weight.grad = None
@@ -169,12 +165,8 @@ class TrainedParameters:
         group = self.groups[id(table.weight)]
         rule, optimizer = row_rule_for(optimizer, group), owner_of(optimizer, group)
         is_dense = _is_torch_optimizer(optimizer) or id(table.weight) not in self.sparse_weights
-        if (
-            rule is None
-            and table.weight.numel() >= _LARGE_TABLE
-            and not isinstance(optimizer, optim.SparseAdam)
-            and is_dense
-        ):
+        is_large = table.weight.numel() >= _LARGE_TABLE
+        if rule is None and is_large and is_dense and not isinstance(optimizer, optim.SparseAdam):
             say(
                 f"{type(optimizer).__name__} with these settings steps over every row of the table {name!r}. "
                 "Adam, AdamW and Adamax, and SGD and Adagrad without momentum or decay, update touched rows alone"
@@ -188,31 +180,33 @@ class TrainedParameters:
 class HostUpdater:
     """Updates with any optimiser's own `step`. On a GPU it waits for the device once a step."""
 
-    def __init__(self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device) -> None:
+    def __init__(
+        self, job: Job, trained: TrainedParameters, buffers: Buffers, device: torch.device, sum_gradients: SumGradients
+    ) -> None:
         self._job, self._trained, self._buffers, self._device = job, trained, buffers, device
         self._may_add_noise = not all(map(_is_torch_optimizer, members_of(job.optimizer)))
-        self._step = step_function(job.optimizer, trained.dense)
-
-    def close(self) -> None:
-        """The optimiser's state is as its own step leaves it."""
+        self._step, self._sum_gradients = step_function(job.optimizer, trained.dense), sum_gradients
 
     def apply(self, totals: Totals, step: Step) -> Outcome:
+        """Clip the gradients and update the weights and buffers, unless the loss or the norm is not finite."""
         self._trained.warn_if_detached(totals, step)
         outcome, scale = self._measure(totals)
         if outcome.verdict() == "updated":
             if self._may_add_noise:  # a user's optimiser may add noise, which must be equal on all workers
                 seed_globals(derive_seed(self._job.seed, Stream.MODEL, step.number, -1), self._device)
             self._set_scaled_gradients(totals, scale)
-            self._step_optimizer(outcome, step)
+            if isinstance(self._job.optimizer, optim.LBFGS):
+                self._job.optimizer.step(partial(self._loss_for_lbfgs, [outcome], step))
+            else:
+                self._step()
             self._update_tables(totals, scale)
             self._buffers.commit(totals.buffers)
         return outcome
 
     def _measure(self, totals: Totals) -> tuple[Outcome, float]:
         """The outcome as floats, and the factor on the gradients with any clipping."""
-        squares = self._dense_square_sum() + add_square_sums(
-            [self._trained.tables[number].table.square_sum() for number in totals.tables]
-        )
+        of_tables = [each.table.square_sum() for each in self._trained.tables_with(totals)]
+        squares = self._dense_square_sum() + add_square_sums(of_tables)
         outcome = Outcome(totals.losses, squares, totals.stop_signal)
         scale, squares, *losses = read_numbers([totals.scale, *outcome.numbers])
         norm, clip = squares**0.5 * scale, self._job.clip
@@ -233,7 +227,7 @@ class HostUpdater:
         for weight in (self._trained.dense[number] for number in totals.sparse):
             if weight.grad is not None and self._takes_sparse(weight, is_sparse=True):
                 weight.grad = weight.grad.to_sparse(1)
-        for table, _, rule in (self._trained.tables[number] for number in totals.tables):
+        for table, _, rule in self._trained.tables_with(totals):
             if rule is None:
                 assert isinstance(table, LocalTable)
                 weight, scaled = table.weight, table.gradient._replace(values=table.gradient.values * scale)
@@ -244,17 +238,22 @@ class HostUpdater:
                     weight.grad = scaled.dense(weight)
 
     def _takes_sparse(self, weight: Tensor, *, is_sparse: bool) -> bool:
-        """Whether to pass a sparse gradient. A user's optimiser gets one as in a plain loop, since it may branch on
-        that.
-        """
+        """A user's optimiser gets a sparse gradient as in a plain loop, since it may branch on that."""
         optimizer = owner_of(self._job.optimizer, self._trained.groups[id(weight)])
         return isinstance(optimizer, optim.SparseAdam) or (is_sparse and not _is_torch_optimizer(optimizer))
 
-    def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
-        self._step()
+    def _loss_for_lbfgs(self, known: list[Outcome], step: Step) -> float:
+        """LBFGS asks for the loss and the gradients at several weights. The first are `known`."""
+        if not known:
+            self._trained.clear_table_gradients()
+            totals = self._sum_gradients(step)
+            outcome, scale = self._measure(totals)
+            self._set_scaled_gradients(totals, scale)
+            known.append(outcome)
+        return mean_losses(known.pop().losses)["loss"]
 
     def _update_tables(self, totals: Totals, scale: float) -> None:
-        for table, group, rule in (self._trained.tables[number] for number in totals.tables):
+        for table, group, rule in self._trained.tables_with(totals):
             if rule is not None:
                 state, settings = self._job.optimizer.state[table.weight], UpdateSettings.of(group, scale)
                 table.create_state(rule, state, first_state_value(group))
@@ -263,28 +262,6 @@ class HostUpdater:
                     settings = rule.at_step(settings, float(steps.add_(1)))
                 table.update(rule, state, settings)
         self._trained.clear_table_gradients()
-
-
-class ClosureUpdater(HostUpdater):
-    """For LBFGS, whose step asks for the loss and gradients again at other weights."""
-
-    def __init__(self, *arguments: Any, sum_gradients: Callable[[Step], Totals]) -> None:
-        super().__init__(*arguments)
-        self._sum_gradients = sum_gradients
-
-    def _step_optimizer(self, outcome: Outcome, step: Step) -> None:
-        known = [outcome]
-
-        def closure() -> float:
-            if not known:
-                self._trained.clear_table_gradients()
-                totals = self._sum_gradients(step)
-                again, scale = self._measure(totals)
-                self._set_scaled_gradients(totals, scale)
-                known.append(again)
-            return mean_losses(known.pop().losses)["loss"]
-
-        self._job.optimizer.step(closure)
 
 
 def _is_torch_optimizer(optimizer: optim.Optimizer) -> bool:
@@ -366,6 +343,7 @@ class DeviceUpdater:
         self._steps = self._create_state()
 
     def close(self) -> None:
+        """Leave the optimiser's state as its own `step` expects it."""
         for weight, state in self._counting_states():
             group = self._trained.groups[id(weight)]
             stays = (group.get("fused") or group.get("capturable")) and weight.device == self._device
@@ -385,7 +363,11 @@ class DeviceUpdater:
             return Outcome({}, math.nan, totals.stop_signal)
         self._trained.warn_if_detached(totals, step)
         self.refresh_settings()
-        by_row = self._spread_tables_without_a_rule(totals)
+        by_row = [each for each in self._trained.tables_with(totals) if each.rule is not None]
+        for table, _, rule in self._trained.tables_with(totals):
+            if rule is None:
+                assert isinstance(table, LocalTable)
+                table.weight.grad = table.gradient.dense(table.weight)
         fused = self._fused_updates()
         norm = self._norm(fused, by_row, totals.scale)
         loss_is_good = _loss_is_usable(without_logged(totals.losses))
@@ -401,40 +383,30 @@ class DeviceUpdater:
         outcome = Outcome(totals.losses, norm, totals.stop_signal)
         return outcome._replace(stacked=torch.stack([each for each in outcome.numbers if isinstance(each, Tensor)]))
 
-    def _spread_tables_without_a_rule(self, totals: Totals) -> list[int]:
-        """Give a dense gradient to each table without a row rule. Returns the numbers of the other tables."""
-        for table, _, rule in (self._trained.tables[number] for number in totals.tables):
-            if rule is None:
-                assert isinstance(table, LocalTable)
-                table.weight.grad = table.gradient.dense(table.weight)
-        return [number for number in totals.tables if self._trained.tables[number].rule is not None]
-
     def _fused_updates(self) -> list[_FusedUpdate]:
         found: dict[tuple[Rule, torch.dtype], list[WholeTensor]] = defaultdict(list)
         for line, (weight, rule) in enumerate(zip(self._whole, self._rules, strict=False)):
             if weight.grad is not None:
                 state = self._job.optimizer.state[weight] if rule.state_names else {}
-                found[rule, weight.dtype].append(
-                    WholeTensor([weight, *(state[name] for name in rule.state_names)], line)
-                )
+                tensors = [weight, *(state[name] for name in rule.state_names)]
+                found[rule, weight.dtype].append(WholeTensor(tensors, line))
         return [
             _FusedUpdate(rule, tensors, torch.cat([_flat_gradient(whole.tensors[0]) for whole in tensors]))
             for (rule, _), tensors in found.items()
         ]
 
-    def _norm(self, fused: Sequence[_FusedUpdate], by_row: Sequence[int], scale: Number) -> Tensor:
+    def _norm(self, fused: Sequence[_FusedUpdate], by_row: Sequence[TrainedTable], scale: Number) -> Tensor:
         wide = self._settings.dtype
         sums = [
             torch.linalg.vector_norm(gradients, dtype=torch.promote_types(gradients.dtype, torch.float32)).to(wide) ** 2
             for _, _, gradients in fused
         ]
-        total = add_square_sums([*sums, *(self._trained.tables[number].table.square_sum() for number in by_row)])
+        total = add_square_sums([*sums, *(each.table.square_sum() for each in by_row)])
         squares = total if isinstance(total, Tensor) else self._settings.new_full((), total)
         return squares.sqrt().masked_fill_(squares > self._largest, math.inf) * scale
 
     @torch.no_grad()
-    def _update(self, fused: Sequence[_FusedUpdate], by_row: Sequence[int], scale: Tensor, proceed: Tensor) -> None:
-        tables = [self._trained.tables[number] for number in by_row]
+    def _update(self, fused: list[_FusedUpdate], tables: list[TrainedTable], scale: Tensor, proceed: Tensor) -> None:
         settings = self._fields._replace(scale=scale.expand(len(self._weights)))
         if (at_step := self._rules[0].at_step) is not None:  # one optimiser's rules all count steps, or none does
             lines = [whole.line for batch in fused for whole in batch.tensors]
@@ -447,8 +419,8 @@ class DeviceUpdater:
             assert row_rule is not None
             table.update(row_rule, self._job.optimizer.state[table.weight], matrix[self._lines[id(table.weight)]])
         self._trained.clear_table_gradients()
-        if self._job.syncs_every_step and (dense := self._trained.dense_gradients()):
-            for gradient in dense:  # callbacks may read the gradients that were applied
+        if self._job.syncs_every_step:
+            for gradient in self._trained.dense_gradients():  # callbacks may read the gradients that were applied
                 gradient.mul_(scale.where(proceed, 1))
 
     def _create_state(self) -> Tensor:
