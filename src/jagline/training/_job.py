@@ -105,7 +105,6 @@ class Job:
     exact: bool
     compile: bool
     seed: int
-    shuffle: bool
     precision: Precision
     batching: Batching
     servers: int
@@ -198,10 +197,8 @@ class Job:
         """The model's parameters under their saved names, then the loss's parameters that the optimiser has."""
         found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
         others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
-        loss = self.unwrapped_loss if others else None
-        return found | {
-            LOSS_PARAMETER_PREFIX + name: each for name, each in parameters_of_loss(loss) if id(each) in others
-        }
+        of_loss = parameters_of_loss(self.unwrapped_loss) if others else []
+        return found | {LOSS_PARAMETER_PREFIX + name: each for name, each in of_loss if id(each) in others}
 
     @cached_property
     def syncs_every_step(self) -> bool:
@@ -216,6 +213,15 @@ class Job:
     @property
     def has_users_hooks(self) -> bool:
         return not all(map(is_jagline_code, (*self.hooks, *self.callbacks)))
+
+    @property
+    def schedule_free_optimizers(self) -> list[Any]:
+        """The optimisers with `train` and `eval` modes, which evaluate and train at different weights."""
+        return [each for each in members_of(self.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]
+
+    @property
+    def has_validation_weights(self) -> bool:
+        return bool(self.schedule_free_optimizers) or any(hasattr(hook, "validating") for hook in self.hooks)
 
     @property
     def is_sliced(self) -> bool:
@@ -242,22 +248,16 @@ class Job:
         With `to_describe`, Datasets are left out, since a run identifies them by their rows and not their attributes.
         """
         roots: list[tuple[str, ReachRole, Any]] = [("model", "step", self.model), ("loss", "step", self.unwrapped_loss)]
-        roots += [
-            ("forward", "step", self.forward),
-            ("transform", "between" if to_describe else "data", self.transform),
-        ]
+        roots.append(("forward", "step", self.forward))
+        roots.append(("transform", "between" if to_describe else "data", self.transform))
         roots.append(("schedule", "between", getattr(self.schedule, "make", self.schedule)))
-        roots += [
-            (f"optimizer {n}" if n else "optimizer", "between", each)
-            for n, each in enumerate(members_of(self.optimizer))
-        ]
+        for number, optimizer in enumerate(members_of(self.optimizer)):
+            roots.append((f"optimizer {number}" if number else "optimizer", "between", optimizer))
         roots += [(f"hooks[{number}]", "between", hook) for number, hook in enumerate(self.hooks)]
         for name, plan in () if to_describe else (("train", self.train), ("valid", self.valid)):
             if plan is not None and isinstance(plan.source, DatasetSource):
-                roots += [
-                    (path, "data", part)
-                    for path, part in zip((name, f"{name}.collate"), plan.source.user_parts, strict=True)
-                ]
+                dataset, collate = plan.source.user_parts
+                roots += [(name, "data", dataset), (f"{name}.collate", "data", collate)]
         saved = [*members_of(self.optimizer), *self.hooks, *(() if with_weights else self.model.modules())]
         return Reach(roots, saved_elsewhere=saved)
 
@@ -375,7 +375,6 @@ def make_job(
         train=plan,
         length=length,
         plan_for_seed=plan_for_seed,
-        shuffle=plan.shuffle,
         loaders=order["loaders"],
         seed=int(chosen_seed),
         torch_seed=from_torch,
@@ -397,9 +396,8 @@ def _plan_of(purpose: str, data: Any, batching: Batching, target: str, loss: Any
     source = open_source(data, batching.columns, target)
     with undoing_changes(reach_of_data(source)):
         seed_globals(0, torch.device("cpu"))  # a Dataset that crops at random is read here for its lengths
-        plan = Plan(
-            source, length_column=batching.length_column, whole_groups=has_whole_groups(source, loss), **options
-        )
+        whole_groups = has_whole_groups(source, loss)
+        plan = Plan(source, length_column=batching.length_column, whole_groups=whole_groups, **options)
     if not len(plan.source):
         raise JaglineError(f"the {purpose} data has no rows")
     return plan

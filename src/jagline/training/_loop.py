@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jagline.cluster._group import Group, message
@@ -19,15 +20,7 @@ from jagline.training._job import Job
 from jagline.training._losses import mean_losses
 from jagline.training._optimizer import warn_of_evaluation_mode
 from jagline.training._recorder import AUTO_STEPS, Listener, Recorder
-from jagline.training._state import (
-    DRIFTED,
-    Hooks,
-    TrainState,
-    check_drift,
-    has_validation_weights,
-    train_state,
-    validation_weights,
-)
+from jagline.training._state import DRIFTED, Hooks, TrainState, check_drift, train_state, validation_weights
 from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator
 from jagline.training.objects._watch import Watch, undoing_changes
 from jagline.training.start._resume import Start
@@ -58,10 +51,9 @@ def train(job: Job, storage: RunStorage, start: Start, everyone: Group) -> int:
         with train_state(job, start, everyone) as state, ExitStack() as cleanup:
             if state is None:
                 return 0
-            if state.group.rank == 0:
-                warn_of_evaluation_mode(job.model)
             evaluator, listener = _evaluator_for(state), Listener()
             if state.group.rank == 0:
+                warn_of_evaluation_mode(job.model)
                 listener = cleanup.enter_context(Recorder(state, storage, evaluator))
             feed = state.feed(job.train, job.loaders)
             steps = cleanup.enter_context(closing(feed.steps(job.length.numbers(progress.step), progress.slices)))
@@ -98,17 +90,12 @@ class Loop:
         take_step: Callable[[Step], Outcome],
         run_hooks: Callable[[str, dict[str, float]], bool] = lambda kind, scores: False,
     ) -> None:
-        self._run_hooks = run_hooks
         self._state, self._listener, self._evaluator, self._take_step = state, listener, evaluator, take_step
-        self._job, self._group, self._progress, self._stopwatch = (
-            state.job,
-            state.group,
-            state.progress,
-            state.stopwatch,
-        )
+        self._job, self._group, self._progress = state.job, state.group, state.progress
+        self._run_hooks, self._stopwatch = run_hooks, state.stopwatch
         self._outcomes = PendingOutcomes()
         self._averages = [hook for hook in state.job.hooks if isinstance(hook, QueuedAverage)]
-        self._stop_signal, self._drift_checked = 0, -1
+        self._stop_signal, self._drift_checked, self._has_checked_scores = 0, -1, False
         self._data = Watch(state.reach.with_role("data"))
         self._failure: Exception | None = None  # an error from the data or a callback, raised once the job is saved
         self._saved_step, self._saved_epoch, self._saved_time = state.progress.step, int(state.progress.epochs), 0.0
@@ -131,7 +118,10 @@ class Loop:
             try:
                 ending = self._run_step(self._load(steps))
             except StepAbandoned:
-                self._abandon_step()
+                self._data.undo()
+                self._stop_signal = FAILED
+                if progress.step > self._saved_step:
+                    self._save()
             else:
                 self._finish_step(ending=ending)
         if self._stop_signal == FAILED:
@@ -153,12 +143,6 @@ class Loop:
             if self._group.size == 1:
                 raise StepAbandoned from error
             return self._state.feed(self._job.train).without_batches(self._progress.step, self._progress.slices)
-
-    def _abandon_step(self) -> None:
-        self._data.undo()
-        self._stop_signal = FAILED
-        if self._progress.step > self._saved_step:
-            self._save()
 
     def _run_step(self, step: Step) -> bool:
         """Returns whether a callback or a hook ends the run."""
@@ -224,7 +208,7 @@ class Loop:
     def _save(self, *, alone: bool = False) -> None:
         progress = self._progress
         self._wait_for_outcomes()
-        if self._evaluator is None and has_validation_weights(self._job) and not (alone and self._group.size > 1):
+        if self._evaluator is None and self._job.has_validation_weights and not (alone and self._group.size > 1):
             with validation_weights(self._job):
                 self._listener.keep_model()
         if not alone:
@@ -286,9 +270,8 @@ class Loop:
                         self._listener.save(at_once=True)  # a mistake in a metric must not cost the training before it
                 raise
             should_stop = evaluated is not None and self._listener.on_validation(evaluated)
-        should_stop = (
-            evaluated is not None and self._deferring_errors(self._listener.run_validation_callbacks, evaluated.scores)
-        ) or should_stop
+        if evaluated is not None:
+            should_stop |= self._deferring_errors(self._listener.run_callbacks, "validation", evaluated.scores)
         stop_signal = self._group.status.stop_signal if self._failure is None else FAILED
         mine = _AfterValidation(None if evaluated is None else evaluated.scores, should_stop, stop_signal)
         first, *_ = everyones = self._group.all_gather_object(mine)
@@ -304,7 +287,7 @@ class Loop:
 
     def _evaluate(self, evaluator: Evaluator) -> EvaluationResult | None:
         try:
-            evaluated = evaluator.run(self._progress.step, int(self._progress.epochs))
+            evaluated = replace(evaluator, when=(self._progress.step, int(self._progress.epochs))).run()
         finally:
             self._state.tables.check_ids()  # a wrong id reads as NaN, and would be blamed on the metric
         if evaluated is not None:
@@ -312,8 +295,15 @@ class Loop:
         return evaluated
 
     def _check_scores(self, scores: dict[str, float]) -> None:
-        self._listener.check_scores(scores)
-        self._state.rates.check_scores(scores)
+        """Raise if the scores cannot pick the best model, or lack the scheduler's."""
+        name = self._job.first_score(scores)[0]
+        if self._job.selection_score(scores)[0] != name and not self._has_checked_scores:
+            say(
+                f"the validation loss picks the best model, since nothing shows whether a higher or a lower {name} is "
+                f"better; to pick by {name}, pass validation=jl.Validation(direction='max') or 'min'"
+            )
+        self._has_checked_scores = True
+        self._state.rates.score_in(scores)
 
     def _validation_follows(self, step: Step) -> bool:
         options = self._job.validation

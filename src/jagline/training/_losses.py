@@ -133,6 +133,7 @@ UNNAMED = ""
 BAD_LOSS = "jl.Loss takes one sum and one count that is not negative"
 IGNORED = -100  # the label that torch's losses ignore
 _NAMES_FOR_Y = ("target", "targets", "y", "y_true", "label", "labels")
+_LABEL_TYPES = (torch.int32, torch.int64)
 _ELEMENTWISE = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
@@ -215,10 +216,9 @@ class LossReader:
 
     def terms(self, result: Any, batch: Batch, rows: int, step_rows: int | None = None) -> dict[str, Loss]:
         """Turn the result of `call` into named sums and counts. Pass `step_rows` if the step has several slices."""
-        results = (
-            {str(name): term for name, term in result.items()} if isinstance(result, Mapping) else {UNNAMED: result}
-        )
-        parts = {}
+        results, parts = {UNNAMED: result}, {}
+        if isinstance(result, Mapping):
+            results = {str(name): term for name, term in result.items()}
         if "loss" in results:  # the total, as Lightning and Hugging Face have it
             total = results.pop("loss")
             parts = {name: each for name, each in results.items() if isinstance(each, (Loss, Tensor, Ragged, Real))}
@@ -278,9 +278,7 @@ class LossReader:
         columns = columns_of(batch, self.target)
         names = [name for name in columns if name == self.target or "label" in str(name) or "target" in str(name)]
         found = {name: each.values if isinstance(each := columns[name], Ragged) else each for name in names}
-        return {
-            name: each for name, each in found.items() if getattr(each, "dtype", None) in (torch.int32, torch.int64)
-        }
+        return {name: each for name, each in found.items() if getattr(each, "dtype", None) in _LABEL_TYPES}
 
     def _refuse_uncounted_padding(self, results: dict[str, Any], batch: Batch, rows: int) -> None:
         for result in results.values():

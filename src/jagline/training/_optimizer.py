@@ -73,13 +73,7 @@ def restoring_optimizer(parameters: Parameters, optimizer: optim.Optimizer, *, s
     Groups that were added are removed. With `settings`, rates and other settings are put back too.
     """
     flags = [(parameter, parameter.requires_grad) for parameter in parameters.values()]
-    groups = [
-        {
-            name: copy.copy(value) if name in ("params", "param_names") else _clone_setting(value)
-            for name, value in group.items()
-        }
-        for group in optimizer.param_groups
-    ]
+    groups = [{name: _copy_setting(name, value) for name, value in group.items()} for group in optimizer.param_groups]
     optimizer.zero_grad()
     try:
         yield
@@ -120,10 +114,8 @@ def warn_of_evaluation_mode(model: nn.Module) -> None:
 
 def trainable_state(parameters: Parameters, optimizer: optim.Optimizer) -> dict[str, Any]:
     """For a checkpoint: the names of each group's parameters, and of those that are not frozen."""
-    names, held = (
-        {id(parameter): name for name, parameter in parameters.items()},
-        set(map(id, parameters_of(optimizer))),
-    )
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    held = set(map(id, parameters_of(optimizer)))
     if not held <= names.keys():
         raise JaglineError(
             "a hook left the optimiser with a parameter that is not the model's, so it could not be saved"
@@ -159,11 +151,12 @@ def set_trainable(parameters: Parameters, optimizer: optim.Optimizer, saved: dic
         parameter.requires_grad_(name in unfrozen)
     with_names = "param_names" in optimizer.param_groups[0]
     for names in saved["groups"][len(optimizer.param_groups) :]:
-        optimizer.add_param_group(
-            {"params": [(name, parameters[name]) if with_names else parameters[name] for name in names]}
-        )
+        added = [(name, parameters[name]) if with_names else parameters[name] for name in names]
+        optimizer.add_param_group({"params": added})
 
 
-def _clone_setting(value: Any) -> Any:
-    """Copy a group's setting. A learning rate may be a tensor, which a scheduler changes in place."""
+def _copy_setting(name: str, value: Any) -> Any:
+    """A learning rate may be a tensor, which a scheduler changes in place."""
+    if name in ("params", "param_names"):
+        return copy.copy(value)
     return value.clone() if hasattr(value, "clone") else value

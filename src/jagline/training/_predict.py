@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -35,6 +36,7 @@ from jagline.util._errors import JaglineError
 
 _REJECTED = "the transform rejected a batch, so predict cannot give an output for every row"
 _BATCHES_AT_ONCE = 8
+_CPU = torch.device("cpu")
 
 
 def predict(
@@ -58,88 +60,81 @@ def predict(
     """
     if batches and workers != 1:
         raise JaglineError("batches=True scores in this process; leave out workers, or take all the outputs at once")
-    plan = _plan_of(data, batch_size, "label", None)
-    if not len(plan.source):
+    feed = _feed_of(data, batch_size, transform)
+    if not (rows := len(feed.plan.source)):
         return iter(()) if batches else torch.empty(0)
-    rows = len(plan.source)
-    if plan.by_sampler is not None:
-        rows = len(chosen := plan.by_sampler.all_rows(0))
+    if (sampler := feed.plan.by_sampler) is not None:
+        rows = len(chosen := sampler.all_rows(0))
         if (chosen[1:] <= chosen[:-1]).any():
             raise JaglineError(
-                f"predict gives outputs in input order, and the DataLoader's {plan.by_sampler.identity['type']} takes "
+                f"predict gives outputs in input order, and the DataLoader's {sampler.identity['type']} takes "
                 "rows in another; give a DataLoader with a batch_size and no sampler, over Subset(dataset, indices) "
                 "if only some rows are wanted"
             )
-
-    if batches:
-        require_module(model)
-        return _each_batch(model, data, plan, transform, assign_devices(device, 1)[0], forward or call_model)
 
     def outputs(evaluated: EvaluationResult) -> Any:
         if len(evaluated.columns.rows) < rows:
             raise JaglineError(_REJECTED)
         if transform is not None and _row_count(evaluated.outputs) < rows:
-            _refuse_dropped_rows(plan, transform)
+            _refuse_dropped_rows(feed.plan, transform)
         return evaluated.outputs
 
-    return _run(
-        model,
-        data,
-        plan,
-        transform,
-        workers,
-        device,
-        outputs,
-        forward=forward or call_model,
-        keep_outputs=True,
-        needs_output_per_row=True,
-    )
+    evaluator = _evaluator_of(model, feed, forward, keep_outputs=True, needs_output_per_row=True)
+    devices = assign_devices(device, workers)
+    return _each_batch(evaluator, devices[0]) if batches else _run(evaluator, devices, outputs)
 
 
-def _each_batch(
-    model: nn.Module, data: Any, plan: Plan, transform: Transform | None, device: torch.device, forward: Forward
-) -> Iterator[Any]:
+def _each_batch(evaluator: Evaluator, device: torch.device) -> Iterator[Any]:
     """The caller's code runs between batches, and must find the model's mode and the generators as it left them."""
-    position, numbers, home = _position_of(model), range(plan.steps_in(0)), _home_of(model)
-    feed = Feed(plan, transform, 0, Group(device, Status()), settings_of(data).get("loaders", 0))
-    evaluator = Evaluator(model=model, feed=feed, forward=forward, keep_outputs=True, needs_output_per_row=True)
-    is_checked = False
+    feed = replace(evaluator.feed, group=Group(device, Status()))
+    evaluator, position = replace(evaluator, feed=feed), _position_of(evaluator.model)
+    numbers, is_checked = range(feed.plan.steps_in(0)), False
+    with _moving_back(evaluator.model), closing(feed.evaluation_batches(numbers, *evaluator.when)) as pieces:
+        evaluator.model.to(device)
+        for _ in numbers[::_BATCHES_AT_ONCE]:
+            with _scoring(evaluator, position):
+                found = evaluator.outputs(islice(pieces, _BATCHES_AT_ONCE))
+                if any(outputs is None for _, outputs in found):
+                    raise JaglineError(_REJECTED)
+                if not is_checked and feed.transform and any(_row_count(outputs) < rows for rows, outputs in found):
+                    _refuse_dropped_rows(feed.plan, feed.transform)
+                    is_checked = True
+            yield from (outputs for _, outputs in found)
+
+
+@contextmanager
+def _scoring(evaluator: Evaluator, position: _progress.Position) -> Iterator[None]:
+    products = fast_products(evaluator.model, evaluator.feed.plan.batch_size)
+    with keeping_globals(evaluator.feed.group.device), sharing_cores(), products, _progress.at(*position):
+        yield
+
+
+@contextmanager
+def _moving_back(model: nn.Module) -> Iterator[None]:
+    home = next((tensor.device for tensor in local_tensors(model)), _CPU)
     try:
-        model.to(device)
-        with closing(feed.evaluation_batches(numbers, position.step, position.epoch)) as pieces:
-            for _ in numbers[::_BATCHES_AT_ONCE]:
-                with _scoring(model, plan, device, position):
-                    found = evaluator.outputs(islice(pieces, _BATCHES_AT_ONCE), position.step, position.epoch)
-                    if any(outputs is None for _, outputs in found):
-                        raise JaglineError(_REJECTED)
-                    if not is_checked and transform and any(_row_count(outputs) < rows for rows, outputs in found):
-                        _refuse_dropped_rows(plan, transform)
-                        is_checked = True
-                yield from (outputs for _, outputs in found)
+        yield
     finally:
         model.to(home)
 
 
-@contextmanager
-def _scoring(model: nn.Module, plan: Plan, device: torch.device, position: Any) -> Iterator[None]:
-    with keeping_globals(device), sharing_cores(), fast_products(model, plan.batch_size), _progress.at(*position):
-        yield
-
-
-def _position_of(model: nn.Module) -> Any:
+def _position_of(model: nn.Module) -> _progress.Position:
     return _progress.after_fit.get(model, _progress.current.position)
 
 
-def _home_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in local_tensors(model)), torch.device("cpu"))
+def _feed_of(
+    data: Any, batch_size: int | None, transform: Transform | None, target: str = "label", loss: Any = None
+) -> Feed:
+    settings, source = settings_of(data), open_source(data, target=target)
+    size = settings.get("batch_size", 512) if batch_size is None else batch_size
+    whole_groups = loss is not None and has_whole_groups(source, unwrap_loss(loss))  # only a loss needs them whole
+    plan = Plan(source, batch_size=size, in_order=True, whole_groups=whole_groups)
+    return Feed(plan, transform, 0, Group(_CPU, Status()), settings.get("loaders", 0))
 
 
-def _plan_of(data: Any, batch_size: int | None, target: str, loss: Any) -> Plan:
-    """Only a loss needs a batch's groups whole."""
-    size = settings_of(data).get("batch_size", 512) if batch_size is None else batch_size
-    source = open_source(data, target=target)
-    whole_groups = loss is not None and has_whole_groups(source, unwrap_loss(loss))
-    return Plan(source, batch_size=size, in_order=True, whole_groups=whole_groups)
+def _evaluator_of(model: nn.Module, feed: Feed, forward: Forward | None, **options: Any) -> Evaluator:
+    require_module(model)
+    return Evaluator(model=model, feed=feed, forward=forward or call_model, when=_position_of(model)[:2], **options)
 
 
 def _row_count(tree: Any) -> int:
@@ -166,7 +161,7 @@ def _refuse_dropped_rows(plan: Plan, transform: Transform) -> None:
             )
         return result
 
-    feed = Feed(plan, watched, 0, Group(torch.device("cpu"), Status()))
+    feed = Feed(plan, watched, 0, Group(_CPU, Status()))
     deque(feed.evaluation_batches(range(plan.steps_in(0)), 0, 0), maxlen=0)
 
 
@@ -184,49 +179,38 @@ def evaluate(
     device: DeviceChoice = "auto",
 ) -> dict[str, float]:
     """The metrics and the loss over the whole set, as `fit` validates."""
-    plan = _plan_of(data, batch_size, target, loss)
-    if not len(plan.source):
+    feed = _feed_of(data, batch_size, transform, target, loss)
+    if not len(feed.plan.source):
         raise JaglineError("the data to evaluate has no rows")
     if loss is None and not metrics:
         raise JaglineError("evaluate needs a loss or metrics")
     reader = None if loss is None else LossReader(loss, target)
-    options = {"loss": reader, "metrics": as_metrics(metrics), "target": target, "forward": forward or call_model}
-    return _run(model, data, plan, transform, workers, device, lambda evaluated: evaluated.scores, **options)
+    evaluator = _evaluator_of(model, feed, forward, loss=reader, metrics=as_metrics(metrics), target=target)
+    return _run(evaluator, assign_devices(device, workers), lambda evaluated: evaluated.scores)
 
 
-def _run(
-    model: nn.Module,
-    data: Any,
-    plan: Plan,
-    transform: Transform | None,
-    workers: int,
-    device: DeviceChoice,
-    result_of: Callable[[EvaluationResult], Any],
-    **options: Any,
-) -> Any:
+def _run(evaluator: Evaluator, devices: list[torch.device], result_of: Callable[[EvaluationResult], Any]) -> Any:
+    model, feed, loss = evaluator.model, evaluator.feed, evaluator.loss and evaluator.loss.function
+    position = _position_of(model)
+
     def work(group: Group) -> tuple[int, Any]:
-        for module in (model, getattr(options.get("loss"), "function", None)):
+        for module in (model, loss):
             if isinstance(module, nn.Module):
                 module.to(group.device)
         group.status.tick()
-        with _scoring(model, plan, group.device, position):
-            feed = Feed(plan, transform, 0, group, settings_of(data).get("loaders", 0))
-            evaluated = Evaluator(model=model, feed=feed, **options).run(position.step, position.epoch)
+        with _scoring(mine := replace(evaluator, feed=replace(feed, group=group)), position):
+            evaluated = mine.run()
             stop_signal = max(group.all_gather_object(group.status.stop_signal))
             return stop_signal, None if evaluated is None else result_of(evaluated)
 
-    require_module(model)
-    devices, position, home = assign_devices(device, workers), _position_of(model), _home_of(model)
-    try:
-        if workers > 1:
-            parts = [model.cpu(), options["forward"], getattr(options.get("loss"), "function", None), transform]
-            parts += [*plan.source.user_parts, *(metric.given for metric in options.get("metrics", ()))]
+    with _moving_back(model):
+        if len(devices) > 1:
+            parts = [model.cpu(), evaluator.forward, loss, feed.transform, *feed.plan.source.user_parts]
+            parts += [metric.given for metric in evaluator.metrics]
             sent = with_module_values(Reach(("", "step", part) for part in parts), work)
             stop_signal, result = launch(sent, devices, timeout=Recovery.timeout)
         else:
             stop_signal, result = work(Group(devices[0], Status()))
-    finally:
-        model.to(home)
     if stop_signal:
         raise stop_exception(stop_signal)
     return result

@@ -26,8 +26,9 @@ class Rates:
     def set_for(self, step: int, epoch: int) -> None:
         pass
 
-    def check_scores(self, scores: dict[str, float]) -> None:
-        """Raise if the score that `on_validation` needs is not among these."""
+    def score_in(self, scores: dict[str, float]) -> float:
+        """The validation score that the rates follow, if any."""
+        return 0.0
 
     def on_validation(self, scores: dict[str, float]) -> None:
         pass
@@ -140,12 +141,9 @@ class _TorchRates(Rates):
                     self._scheduler.step()
             self._done += 1
 
-    def check_scores(self, scores: dict[str, float]) -> None:
-        self._score_in(scores)
-
     def on_validation(self, scores: dict[str, float]) -> None:
         if self._every == "validation":
-            self._scores.append(self._score_in(scores))
+            self._scores.append(self.score_in(scores))
 
     @contextmanager
     def open_to_hooks(self) -> Iterator[None]:
@@ -168,12 +166,10 @@ class _TorchRates(Rates):
         return {"type": type(self._scheduler).__name__} | _settings_in(self._scheduler.state_dict()) | chosen
 
     def is_past_minimum(self) -> bool:
-        return any(
-            type(each) is CosineAnnealingLR and each.last_epoch > each.T_max
-            for each in _nested_schedulers(self._scheduler)
-        )
+        parts = _nested_schedulers(self._scheduler)
+        return any(type(each) is CosineAnnealingLR and each.last_epoch > each.T_max for each in parts)
 
-    def _score_in(self, scores: dict[str, float]) -> float:
+    def score_in(self, scores: dict[str, float]) -> float:
         if not self._follows_a_score:
             return 0.0
         name, direction = self._job.first_score(scores)

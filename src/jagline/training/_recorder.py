@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections import deque
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal, Self, get_args
 
@@ -16,6 +17,7 @@ from jagline.runs._layout import PREDICTIONS, Progress, step_name
 from jagline.runs._storage import RunStorage
 from jagline.runs._trackers import History
 from jagline.training._callbacks import Event, EventKind, LateCheckpoint, subscribers_of
+from jagline.training._job import Job
 from jagline.training._losses import LossTotals, add_totals, mean_losses
 from jagline.training._state import DRIFTED, TrainState
 from jagline.training.evaluation._evaluator import EvaluationResult, Evaluator, write_predictions
@@ -42,23 +44,19 @@ def is_notebook() -> bool:
 class Display:
     """A bar on a terminal or in a notebook, and plain lines elsewhere."""
 
-    def __init__(
-        self, progress: Progress, *, shown: bool, may_stop_early: bool, compiling: bool, in_notebook: bool
-    ) -> None:
-        self._progress, self._shown = progress, shown
-        self._at_most = "at most " if may_stop_early else ""
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._progress, self._shown = progress, job.logging.progress
+        self._at_most = "at most " if job.validation.patience else ""
         self._said = time.monotonic()
         self._drawn = -math.inf
         self._marks = deque([(self._said, progress.step, progress.rows)], _MARKS)
-        self._warm_step = progress.step + (_WARM_UP_STEPS if compiling else 1)
+        self._warm_step = progress.step + (_WARM_UP_STEPS if job.compile else 1)
         self._bar: bars.Progress | _TextBar | None = None
-        if shown and in_notebook:
+        if self._shown and job.in_notebook:
             self._bar, self._task = _TextBar(), bars.TaskID(0)
-        elif shown and sys.stderr.isatty():
-            columns = [bars.TextColumn("step"), bars.MofNCompleteColumn(), bars.BarColumn()]
-            self._bar = bars.Progress(
-                *columns, "{task.description}", console=Console(stderr=True), redirect_stdout=False
-            )
+        elif self._shown and sys.stderr.isatty():
+            columns = "step", bars.MofNCompleteColumn(), bars.BarColumn(), "{task.description}"
+            self._bar = bars.Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
             self._task = self._bar.add_task("", total=progress.total_steps, completed=progress.step)
             self._bar.start()
 
@@ -67,9 +65,7 @@ class Display:
         if self._bar is not None and now > self._drawn + _BAR_SECONDS:
             self._drawn = now
             text = f"loss {mean_losses(losses).get('loss', math.nan):.4f}  {self._rate_and_time_left()}"
-            self._bar.update(
-                self._task, total=self._progress.total_steps, completed=self._progress.step, description=text
-            )
+            self._bar.update(self._task, total=done.total_steps, completed=done.step, description=text)
         if done.step == self._warm_step < done.total_steps:  # the first steps may have compiled
             self._marks.clear()
         if not self._marks or now > self._marks[-1][0] + _RECENT_SECONDS / _MARKS:
@@ -139,15 +135,12 @@ class Listener:
         """Returns whether the run should end."""
         return False
 
-    def check_scores(self, scores: dict[str, float]) -> None:
-        """Raise if the scores cannot pick the best model."""
-
     def on_validation(self, evaluated: EvaluationResult) -> bool:
         """Returns whether the run should end."""
         return False
 
-    def run_validation_callbacks(self, scores: dict[str, float]) -> bool:
-        """Called after `on_validation`, with the training weights back in place. Returns whether the run should end."""
+    def run_callbacks(self, kind: EventKind, scores: dict[str, float]) -> bool:
+        """Returns whether a callback ends the run."""
         return False
 
     def log(self, valid_scores: dict[str, float]) -> None:
@@ -173,19 +166,12 @@ class Recorder(Listener):
         self._status, self._stopwatch = state.group.status, state.stopwatch
         self._saver = Saver(storage, job.model, state.to_save, state.tables.stream)
         self._history = History(self._run, progress, job.logging._all_trackers)
-        self._display = Display(
-            progress,
-            shown=job.logging.progress,
-            may_stop_early=job.validation.patience is not None,
-            compiling=job.compile,
-            in_notebook=job.in_notebook,
-        )
+        self._display = Display(job, progress)
         self._subscribers = {kind: subscribers_of(job.callbacks, kind) for kind in get_args(EventKind)}
         self._state = state
         self._shared_values = Watch(state.reach.holders if state.group.size > 1 and job.callbacks else ())
         self._started = self._last_line_time = time.monotonic()
         self._last_line_rows = progress.rows
-        self._has_checked_scores = False
         # The kinds of save whose snapshot memory is still to be prepared.
         self._saves_ahead: list[Literal["best", "checkpoint"]] = [] if evaluator is None else ["best"]
         every = AUTO_STEPS if job.checkpoint_every == "auto" else job.checkpoint_every
@@ -214,16 +200,7 @@ class Recorder(Listener):
             while self._saves_ahead:
                 with self._status.doing(Activity.NO_TIMEOUT):
                     self._saver.prepare(self._saves_ahead.pop())
-        return bool(self._subscribers["step"]) and self._run_callbacks("step", mean_losses(losses))
-
-    def check_scores(self, scores: dict[str, float]) -> None:
-        name = self._job.first_score(scores)[0]
-        if self._job.selection_score(scores)[0] != name and not self._has_checked_scores:
-            say(
-                f"the validation loss picks the best model, since nothing shows whether a higher or a lower {name} is "
-                f"better; to pick by {name}, pass validation=jl.Validation(direction='max') or 'min'"
-            )
-        self._has_checked_scores = True
+        return bool(self._subscribers["step"]) and self.run_callbacks("step", mean_losses(losses))
 
     def on_validation(self, evaluated: EvaluationResult) -> bool:
         """Keep the model if it is the best so far."""
@@ -241,28 +218,20 @@ class Recorder(Listener):
                 progress.stale_validations = 0
         return progress.stale_validations >= (options.patience or math.inf)
 
-    def run_validation_callbacks(self, scores: dict[str, float]) -> bool:
-        return self._run_callbacks("validation", scores)
-
     def log(self, valid_scores: dict[str, float]) -> None:
         progress, now = self._progress, time.monotonic()
-        scores = mean_losses(progress.losses_since_line) | {
-            f"valid_{name}": value for name, value in valid_scores.items()
-        }
+        scores = mean_losses(progress.losses_since_line)
+        scores |= {f"valid_{name}": value for name, value in valid_scores.items()}
         if self._job.logging.valid_batch and self._evaluator is not None:
-            number = progress.step // self._job.logging.every
-            if (loss := self._evaluator.loss_of_batch(number, progress.step, int(progress.epochs))) is not None:
+            evaluator = replace(self._evaluator, when=(progress.step, int(progress.epochs)))
+            if (loss := evaluator.loss_of_batch(progress.step // self._job.logging.every)) is not None:
                 scores["valid_batch_loss"] = loss
         line: dict[str, Any] = {"step": progress.step, "epoch": round(progress.epochs, 6), "rows": progress.rows}
         if progress.step:
             speed = (progress.rows - self._last_line_rows) / max(now - self._last_line_time, 1e-9)
             rate = float(self._job.optimizer.param_groups[0].get("lr") or 0)
-            line |= {
-                "lr": rate,
-                "skipped": progress.skipped_since_line,
-                "gradient_norm": progress.gradient_norm,
-                "rows_per_second": round(speed),
-            }
+            line |= {"lr": rate, "skipped": progress.skipped_since_line, "gradient_norm": progress.gradient_norm}
+            line["rows_per_second"] = round(speed)
         line |= {f"seconds_{phase}": round(spent, 4) for phase, spent in self._stopwatch.seconds.items() if spent}
         line |= {(f"loss_{name}" if name in line else name): value for name, value in scores.items()}
         with self._status.doing(Activity.NO_TIMEOUT):  # a tracker may wait long for its server
@@ -293,7 +262,7 @@ class Recorder(Listener):
     def _report(self, saved: SavedCheckpoint | None) -> None:
         if saved is not None:
             note(f"saved {saved.path.name}")
-            self._run_callbacks("checkpoint", {}, saved)
+            self.run_callbacks("checkpoint", {}, saved)
             self._stopwatch.lap("saving")
 
     def finish(self) -> None:
@@ -307,10 +276,9 @@ class Recorder(Listener):
             name, direction = self._job.selection_score(best.scores)
             extreme = "highest" if direction == "max" else "lowest"
             say(f"kept the model of step {best.step}, with the {extreme} validation {name}")
-        self._run_callbacks("end", best.scores if best else {})
+        self.run_callbacks("end", best.scores if best else {})
 
-    def _run_callbacks(self, kind: Any, scores: dict[str, float], saved: SavedCheckpoint | None = None) -> bool:
-        """Returns whether a callback ends the run."""
+    def run_callbacks(self, kind: EventKind, scores: dict[str, float], saved: SavedCheckpoint | None = None) -> bool:
         if not self._subscribers[kind]:
             return False
         job, (step, path) = self._job, saved or (self._progress.step, self._run)
@@ -325,9 +293,7 @@ class Recorder(Listener):
         return event._stopped
 
     def _refuse_changed_values(self) -> None:
-        """Raise if a callback changed a value that all workers must share. Values that any forward pass changes are
-        exempt.
-        """
+        """Raise if a callback changed a value that all workers must share, and that no forward pass changes."""
         for change in self._shared_values.changes():
             is_setting = not (change.grew or isinstance(change.value, GENERATORS) or change.old.value is MISSING)
             is_log = self._state.reach.is_log(change.holder, change.key)

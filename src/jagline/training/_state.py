@@ -41,7 +41,6 @@ from jagline.training.step._update import Outcome
 from jagline.util._errors import JaglineError
 from jagline.util._machine import keeping_freed_memory, within_limit
 from jagline.util._numbers import has_graphs
-from jagline.util._optimizers import members_of
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
@@ -251,19 +250,10 @@ def validation_weights(job: Job) -> Iterator[None]:
         for hook in job.hooks:
             if hasattr(hook, "validating"):
                 stack.enter_context(hook.validating(job.model))
-        for optimizer in _schedule_free_optimizers(job):
+        for optimizer in job.schedule_free_optimizers:
             optimizer.eval()
             stack.callback(optimizer.train)
         yield
-
-
-def has_validation_weights(job: Job) -> bool:
-    return bool(_schedule_free_optimizers(job)) or any(hasattr(hook, "validating") for hook in job.hooks)
-
-
-def _schedule_free_optimizers(job: Job) -> list[Any]:
-    """The optimisers with `train` and `eval` modes. A schedule-free one evaluates and trains at different weights."""
-    return [each for each in members_of(job.optimizer) if hasattr(each, "eval") and hasattr(each, "train")]
 
 
 # --- Checking that the workers still have one model and one optimiser.

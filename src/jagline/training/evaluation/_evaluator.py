@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -184,8 +184,6 @@ def check_row_counts(shapes: Shapes, rows: int, counts: set[int], *, is_transfor
 
 # --- The evaluation loop.
 
-T = TypeVar("T")
-
 
 class EvaluationResult(NamedTuple):
     scores: dict[str, float]
@@ -226,87 +224,85 @@ class Evaluator:
     precision: Precision = "float32"
     keep_outputs: bool = False
     needs_output_per_row: bool = False
+    when: tuple[int, int] = (0, 0)  # the step and the epoch, for `jl.progress()` and a transform's context
 
-    def run(self, step: int = 0, epoch: int = 0) -> EvaluationResult | None:
+    def run(self) -> EvaluationResult | None:
         """All workers call this. Worker 0 gets the result, unless a stop was asked for; the others get None."""
         group, count = self.feed.group, self.feed.plan.steps_in(0)
         # A metric with `update` needs every output, so they go to worker 0 in rounds and are never all in memory.
         per_round = group.size if any(metric.needs_each_output for metric in self.metrics) else count
-        results = self._begin(step, epoch)
+        results: dict[int, _BatchResult | None] = {}
+        self._reset_metrics()
         numbers = range(group.rank, count, group.size)
-        with eval_mode(self.model), closing(self.feed.evaluation_batches(numbers, step, epoch)) as batches:
+        with eval_mode(self.model), closing(self.feed.evaluation_batches(numbers, *self.when)) as batches:
             for first in range(0, count, per_round):
                 mine = {}
                 for number in range(first + group.rank, min(first + per_round, count), group.size):
                     if not group.status.stop_signal:
-                        mine[number] = self._apply(next(batches), step, epoch)
+                        mine[number] = self._apply(next(batches))
                         group.status.tick()
                 arrived = {number: result for share in group.gather_object(mine) for number, result in share.items()}
                 with group.status.doing(Activity.NO_TIMEOUT):
-                    results |= {number: self._add(number, arrived[number], step, epoch) for number in sorted(arrived)}
+                    results |= {number: self._add(number, arrived[number]) for number in sorted(arrived)}
         if len(results) < count:
             return None
         with group.status.doing(Activity.NO_TIMEOUT):
-            return self._combine(results, step, epoch)
+            return self._combine(results)
 
-    def outputs(self, pieces: Iterable[Slice], step: int, epoch: int) -> list[tuple[int, Any]]:
+    def outputs(self, pieces: Iterable[Slice]) -> list[tuple[int, Any]]:
         """For some batches, each one's rows and outputs, computed by this worker alone. A rejected one has None."""
         with eval_mode(self.model):
-            found = [(piece.number, piece.rows, self._apply(piece, step, epoch)) for piece in pieces]
+            found = [(piece.number, piece.rows, self._apply(piece)) for piece in pieces]
         if results := {number: result for number, _, result in found if result}:
-            self._check_rows(results, step, epoch)
+            self._check_rows(results)
         return [(rows, result and result.output) for _, rows, result in found]
 
     def dry_run_copy(self) -> "Evaluator":
         """A copy for the dry run before training, whose calls the user's metric functions do not see."""
-        return replace(
-            self, metrics=[dry_run_copy(metric) if metric.needs_outputs else metric for metric in self.metrics]
-        )
+        return replace(self, metrics=[dry_run_copy(each) if each.needs_outputs else each for each in self.metrics])
 
     def first_batch(self) -> EvaluationResult:
         """The scores of the first batch by itself, computed by this worker alone."""
-        result = self._evaluate_batch(0, 0, 0)
+        self._reset_metrics()
+        result = self._evaluate_batch(0)
         with self.feed.group.status.doing(Activity.NO_TIMEOUT):
-            return self._combine(self._begin(0, 0) | {0: self._add(0, result, 0, 0)}, 0, 0)
+            return self._combine({0: self._add(0, result)})
 
-    def loss_of_batch(self, number: int, step: int, epoch: int) -> float | None:
+    def loss_of_batch(self, number: int) -> float | None:
         """The loss of one batch, computed by this worker alone. Past the last batch, `number` wraps round."""
-        result = replace(self, metrics=())._evaluate_batch(number % self.feed.plan.steps_in(0), step, epoch)
+        result = replace(self, metrics=())._evaluate_batch(number % self.feed.plan.steps_in(0))
         return mean_losses(result.batch_losses).get("loss") if result else None
 
     @cached_property
     def _keeps_outputs(self) -> bool:
         return self.keep_outputs or any(metric.needs_outputs for metric in self.metrics)
 
-    def _begin(self, step: int, epoch: int) -> dict[int, _BatchResult | None]:
-        probe = cache(partial(self._without_side_effects, self._probe, step, epoch))
+    def _reset_metrics(self) -> None:
+        probe = cache(self._probe)
         for metric in self.metrics:
             metric.reset(self.loss and self.loss.function, probe)
-        return {}
 
     def reach(self) -> Reach:
+        """What the evaluation's code can reach. Passes that a plain loop would not make must leave it unchanged."""
         roots: list[tuple[str, ReachRole, Any]] = [("model", "step", self.model), ("forward", "step", self.forward)]
         roots += [("loss", "step", self.loss and self.loss.function)]
         roots += [("data", "data", part) for part in (self.feed.transform, *self.feed.plan.source.user_parts)]
         return Reach(roots, saved_elsewhere=self.model.modules())
 
-    def _without_side_effects(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Call `function` and undo its changes to the user's objects, since a plain loop would not make this pass."""
-        with undoing_changes(self.reach()):
-            return function(*arguments)
-
-    def _probe(self, step: int, epoch: int) -> Probe:
+    def _probe(self) -> Probe:
         """Run the first batch again under a trace. Only worker 0 does so, and no score takes these outputs."""
         feed, trace = replace(self.feed, loaders=0), Trace()
-        with closing(feed.evaluation_batches(range(feed.plan.steps_in(0)), step, epoch)) as pieces:
-            piece = next(piece for piece in pieces if piece.batch is not None)
-        columns = dict(columns_of(piece.batch, self.target))
-        target = self._target_getter(piece.number, columns.get(self.target), step, epoch)()
-        with eval_mode(self.model), trace.recording():
-            output, _ = self._forward(piece)
-        return Probe(trace, output, target, {name: columns[name] for name in columns if name not in (self.target, "y")})
+        with undoing_changes(self.reach()):
+            with closing(feed.evaluation_batches(range(feed.plan.steps_in(0)), *self.when)) as pieces:
+                piece = next(piece for piece in pieces if piece.batch is not None)
+            columns = dict(columns_of(piece.batch, self.target))
+            target = self._target_getter(piece.number, columns.get(self.target))()
+            with eval_mode(self.model), trace.recording():
+                output, _ = self._forward(piece)
+            others = {name: column for name, column in columns.items() if name not in (self.target, "y")}
+            return Probe(trace, output, target, others)
 
-    def _check_rows(self, results: dict[int, _BatchResult], step: int, epoch: int) -> None:
+    def _check_rows(self, results: dict[int, _BatchResult]) -> None:
         """Raise if joining these outputs along their first axis would not give the rows in order."""
         rows = [self.feed.plan.rows(0, number) for number in results]
         batches = [(len(each), shapes_of(result.output)) for each, result in zip(rows, results.values(), strict=True)]
@@ -314,28 +310,24 @@ class Evaluator:
             refuse_rows_on_later_axes(batches)
         elif any(later_axes_of_rows(batches)):  # a batch with one more row shows which axis follows the rows
             longer = np.append(rows[0], rows[0][0])
-            refuse_rows_on_later_axes(
-                [*batches, (len(longer), self._without_side_effects(self._shapes_for, longer, step, epoch))]
-            )
+            refuse_rows_on_later_axes([*batches, (len(longer), self._shapes_for(longer))])
         if self.needs_output_per_row:
             for (size, shapes), result in zip(batches, results.values(), strict=True):
                 check_row_counts(shapes, size, set(result.counts), is_transformed=self.feed.transform is not None)
 
-    def _shapes_for(self, rows: np.ndarray, step: int, epoch: int) -> Shapes:
+    def _shapes_for(self, rows: np.ndarray) -> Shapes:
         feed = replace(self.feed, plan=OneBatch(self.feed.plan, rows))
-        with suppress(Exception):  # a model may take only batches of one size
-            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._evaluate_batch(
-                0, step, epoch
-            ):
+        with suppress(Exception), undoing_changes(self.reach()):  # a model may take only batches of one size
+            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._evaluate_batch(0):
                 return shapes_of(result.output)
         return {}
 
-    def _evaluate_batch(self, number: int, step: int, epoch: int) -> _BatchResult | None:
+    def _evaluate_batch(self, number: int) -> _BatchResult | None:
         with eval_mode(self.model):
-            (piece,) = replace(self.feed, loaders=0).evaluation_batches(range(number, number + 1), step, epoch)
-            return self._apply(piece, step, epoch)
+            (piece,) = replace(self.feed, loaders=0).evaluation_batches(range(number, number + 1), *self.when)
+            return self._apply(piece)
 
-    def _apply(self, piece: Slice, step: int, epoch: int) -> _BatchResult | None:
+    def _apply(self, piece: Slice) -> _BatchResult | None:
         if piece.batch is None:
             return None
         columns = columns_of(piece.batch, self.target)
@@ -350,11 +342,8 @@ class Evaluator:
             raise JaglineError(
                 "a list from the model must have an item for each row; return several outputs as a tuple"
             )
-        output, get_target = (
-            map_tensors(joinable_outputs(output), _cpu_copy),
-            self._target_getter(piece.number, target, step, epoch),
-        )
-        summaries = [metric.summarise(output, get_target, self.loss and self.loss.function) for metric in self.metrics]
+        output, get_target = map_tensors(joinable_outputs(output), _cpu_copy), self._target_getter(piece.number, target)
+        summaries = [metric.summarise(output, get_target) for metric in self.metrics]
         if self._keeps_outputs or any(metric.needs_each_output for metric in self.metrics):
             return _BatchResult(losses, summaries, output, target, whole, counts)
         return _BatchResult(losses, summaries)
@@ -373,38 +362,37 @@ class Evaluator:
             raise
         return output, terms | logged_terms(logged, piece.rows, device)
 
-    def _target_getter(self, number: int, target: Any, step: int, epoch: int) -> Callable[[], Any]:
+    def _target_getter(self, number: int, target: Any) -> Callable[[], Any]:
         """A function that returns the batch's target, reading it from the data if it was not loaded with the batch."""
         if target is not None:
             return lambda: target
-        return partial(MetricColumns(self.feed, [number], self.target, [], (step, epoch)).__getitem__, self.target)
+        return partial(MetricColumns(self.feed, [number], self.target, [], self.when).__getitem__, self.target)
 
-    def _add(self, number: int, result: _BatchResult | None, step: int, epoch: int) -> _BatchResult | None:
+    def _add(self, number: int, result: _BatchResult | None) -> _BatchResult | None:
         """Give a batch's result to the metrics, and return the part of it that must be kept."""
         if result is None:
             return None
-        get_target = self._target_getter(number, result.target, step, epoch)
+        get_target = self._target_getter(number, result.target)
         with hiding_process_group():
             for metric, summary in zip(self.metrics, result.summaries, strict=True):
                 metric.add(summary, result.output, result.batch, get_target)
         return result._replace(batch=None) if self._keeps_outputs else _BatchResult(result.batch_losses)
 
-    def _combine(self, by_number: dict[int, _BatchResult | None], step: int, epoch: int) -> EvaluationResult:
+    def _combine(self, by_number: dict[int, _BatchResult | None]) -> EvaluationResult:
         results = {number: result for number, result in by_number.items() if result}
         totals: LossTotals = {}
         for result in results.values():
             add_totals(totals, result.batch_losses)
         if results and self._keeps_outputs:
-            self._check_rows(results, step, epoch)
+            self._check_rows(results)
         outputs = join([result.output for result in results.values()], padding=IGNORED) if results else None
         targets = [result.target for result in results.values() if result.target is not None]
-        columns = MetricColumns(self.feed, list(results), self.target, targets, (step, epoch))
+        columns = MetricColumns(self.feed, list(results), self.target, targets, self.when)
         with hiding_process_group():
             scores = scores_of(self.metrics, outputs, columns) if results else {}
         losses = mean_logged(totals) if self.loss is None else mean_losses(totals) or {"loss": float("nan")}
-        return EvaluationResult(
-            scores | {name: mean for name, mean in losses.items() if name not in scores}, outputs, columns
-        )
+        scores |= {name: mean for name, mean in losses.items() if name not in scores}
+        return EvaluationResult(scores, outputs, columns)
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor:
@@ -420,9 +408,8 @@ def write_predictions(path: Path, evaluated: EvaluationResult, target: str) -> N
     """Write the outputs. Row numbers, `id` and the target are added where they have one value for each output."""
     outputs = dict(_output_columns("output", evaluated.outputs))
     columns = evaluated.columns
-    known = {"row": pa.array(columns.rows)} | {
-        name: _array(columns[name]) for name in ("id", target) if name in list(columns)
-    }
+    known = {"row": pa.array(columns.rows)}
+    known |= {name: _array(columns[name]) for name in ("id", target) if name in list(columns)}
     length = len(next(iter(outputs.values()), known["row"]))
     table = pa.table({name: array for name, array in (known | outputs).items() if len(array) == length})
     if columns._feed.plan.groups is not None and "row" in table.schema.names:  # whose rows were brought together

@@ -30,6 +30,34 @@ from jagline.training.evaluation._outputs import (
 from jagline.util._auc import auc_by_group
 from jagline.util._errors import JaglineError, choices
 
+
+class Metric:
+    """The interface of all metrics. This base class wraps a function `metric(outputs, columns)`.
+
+    Each worker calls `reset`, then `summarise` on its own batches. Worker 0 gives each to `add`, then calls `result`.
+    """
+
+    needs_outputs = True  # of the whole set at once, in `result`
+    needs_each_output = False  # one batch at a time, in `add`
+    needs_batch = False  # all of a batch's columns, and not only its target
+
+    def __init__(self, given: Any, name: str) -> None:
+        self.given, self.name = given, name
+
+    def summarise(self, output: Any, target: Callable[[], Any]) -> Any:
+        return None
+
+    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
+        """Begin a pass over the set. `probe` reruns one batch, to find out how to interpret the outputs."""
+        self._loss, self._probe = loss, probe
+
+    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
+        pass
+
+    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
+        return self.given(outputs, columns)
+
+
 # --- Built-in metrics. Each keeps a small summary of every batch, so the outputs themselves need not be kept.
 
 Summaries = dict[tuple[Pairing, Scale], Tensor | str | None]  # a str is an error message; None, a NaN output
@@ -40,25 +68,35 @@ _SCALE_DEPENDENT_METRICS = ("logloss", "accuracy", "f1")  # other metrics use on
 _COUNT_EVERY_TARGET = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 
 
-class BuiltIn:
+class _BuiltIn(Metric):
     """A metric that is chosen by name.
 
     One batch may not show whether the outputs are logits or probabilities, or which axis holds the classes. So each
     batch is summarised under every interpretation that it allows, and `result` picks one for the whole set.
     """
 
-    def __init__(self, given: str) -> None:
-        self.name, self._group = given.partition(":")[0], group_column(given)
+    needs_outputs = False
+
+    def __init__(self, given: str, name: str | None) -> None:
+        self._kind, self._group = given.partition(":")[0], group_column(given)
+        super().__init__(given, name or self._kind)
+        self._batches: list[Summaries] = []
         if top := re.fullmatch("(hr|ndcg)@([1-9][0-9]*)", given):
             self._summary: Callable[[Tensor, Tensor], Tensor] = partial(_RANKED[top[1]], top=int(top[2]))
         elif self._group is not None or given in _SUMMARIES:
-            self._summary = _SUMMARIES[self.name]
+            self._summary = _SUMMARIES[self._kind]
         else:
             raise JaglineError(f"unknown metric {given!r}; {choices(given, _SUGGESTED_NAMES)}")
 
-    def summarise(self, output: Any, target: Any, loss: Any) -> Summaries:
+    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
+        self._loss, self._probe, self._batches = loss, probe, []
+
+    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
+        self._batches.append(summary)
+
+    def summarise(self, output: Any, target: Callable[[], Any]) -> Summaries:
         """Summarise one batch under each (pairing, scale) that its shapes and values allow."""
-        outputs, targets = tensor_of(output), tensor_of(target)
+        outputs, targets = tensor_of(output), tensor_of(target())
         if not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
             raise JaglineError(
                 "built-in metrics need a numeric target, and a model that returns logits or a dict with 'logits'; "
@@ -71,9 +109,9 @@ class BuiltIn:
                 "both the same axes in the same order, with any classes on the outputs' last axis or axis 1"
             )
         summaries: Summaries = {}
-        for pairing in pairings[:1] if self.name in _REGRESSION_METRICS else pairings:
-            scores, labels = self._drop_padding(*pairing.apply(outputs, targets), loss)
-            scales: list[Scale] = _scales_of(scores) if self.name in _SCALE_DEPENDENT_METRICS else ["logits"]
+        for pairing in pairings[:1] if self._kind in _REGRESSION_METRICS else pairings:
+            scores, labels = self._drop_padding(*pairing.apply(outputs, targets))
+            scales: list[Scale] = _scales_of(scores) if self._kind in _SCALE_DEPENDENT_METRICS else ["logits"]
             for scale in scales:
                 try:
                     summaries[pairing, scale] = self._summary_of(scores, labels, scale)
@@ -81,20 +119,17 @@ class BuiltIn:
                     summaries[pairing, scale] = str(error)
         return summaries
 
-    def result(
-        self, batches: list[Summaries], columns: Mapping[str, Any], loss: Any, probe: Callable[[], Probe]
-    ) -> float:
-        """The score of the whole set. `probe` is called only if several interpretations fit every batch."""
-        interpretations = [
-            interpretation for interpretation in batches[0] if all(interpretation in batch for batch in batches)
-        ]
+    def result(self, outputs: Any, columns: Mapping[str, Any]) -> float:
+        """The score of the whole set. The probe is run only if several interpretations fit every batch."""
+        batches, self._batches, probe = self._batches, [], self._probe
+        interpretations = [each for each in batches[0] if all(each in batch for batch in batches)]
         if not (pairings := list(dict.fromkeys(pairing for pairing, _ in interpretations))):
             raise JaglineError(f"the outputs fit the targets in different ways in different batches; {OWN_METRIC}")
         pairing = probe().pairing(pairings) if len(pairings) > 1 else pairings[0]
         if len(pairings) > 1:
-            probe().refuse_other_padding(pairing, _ignore_index(loss))
+            probe().refuse_other_padding(pairing, self._ignore_index())
         values = {
-            scale: self._value([batch[each, scale] for batch in batches], columns, loss)
+            scale: self._value([batch[each, scale] for batch in batches], columns)
             for each, scale in interpretations
             if each == pairing
         }
@@ -102,20 +137,20 @@ class BuiltIn:
             return values["logits"]
         if (scale := probe().scale(pairing)) is None and "probabilities" in values:
             raise JaglineError(
-                f"all outputs lie in 0 to 1, and nothing shows whether {self.name} should read them as probabilities "
+                f"all outputs lie in 0 to 1, and nothing shows whether {self._kind} should read them as probabilities "
                 "or as logits; give the loss, nn.BCELoss() or nn.BCEWithLogitsLoss(), or return {'logits': ...}"
             )
         return values.get(scale or "logits", values["logits"])
 
-    def _drop_padding(self, outputs: Tensor, targets: Tensor, loss: Any) -> tuple[Tensor, Tensor]:
+    def _drop_padding(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Flat outputs and targets, or [n, classes] and n classes, without the positions that are padding."""
         if outputs.ndim > targets.ndim:
-            counted = (targets >= 0) & (targets != _ignore_index(loss))
-            if loss is not None:  # a loss that takes a label beyond the classes, such as 255, ignores it
+            counted = (targets >= 0) & (targets != self._ignore_index())
+            if self._loss is not None:  # a loss that takes a label beyond the classes, such as 255, ignores it
                 counted &= targets < outputs.shape[-1]
             return outputs[counted], targets[counted]
         outputs, targets = outputs.reshape(-1), targets.reshape(-1)
-        if self.name in _REGRESSION_METRICS:
+        if self._kind in _REGRESSION_METRICS:
             return outputs, targets
         counted = targets.double() != IGNORED
         if self._summary is _binary:  # padding is dropped last, together with its groups
@@ -123,18 +158,18 @@ class BuiltIn:
         return outputs[counted], targets[counted]
 
     def _summary_of(self, scores: Tensor, labels: Tensor, scale: Scale) -> Tensor | None:
-        if self.name in _REGRESSION_METRICS:
+        if self._kind in _REGRESSION_METRICS:
             return self._summary(scores.double(), labels)
-        if scores.ndim == 1 and self.name == "accuracy" and not scores.is_floating_point():  # the chosen classes
+        if scores.ndim == 1 and self._kind == "accuracy" and not scores.is_floating_point():  # the chosen classes
             return _sum_and_count(scores.long().clamp(min=0) == labels.long().clamp(min=0))
-        if scores.ndim == 1 and self.name in _SCALE_DEPENDENT_METRICS and (labels > 1).any():
+        if scores.ndim == 1 and self._kind in _SCALE_DEPENDENT_METRICS and (labels > 1).any():
             raise JaglineError(
-                f"with one output for each label, {self.name} is for labels of 0 and 1, and these go up to "
+                f"with one output for each label, {self._kind} is for labels of 0 and 1, and these go up to "
                 f"{labels.max().item()}; return a score for each class, or {OWN_METRIC}"
             )
         return None if scores.isnan().any() else self._summary(_as_logits(scores.double(), scale), labels)
 
-    def _value(self, summaries: list[Any], columns: Mapping[str, Any], loss: Any) -> float:
+    def _value(self, summaries: list[Any], columns: Mapping[str, Any]) -> float:
         for refusal in (summary for summary in summaries if isinstance(summary, str)):
             raise JaglineError(refusal)
         if any(summary is None for summary in summaries):
@@ -145,20 +180,18 @@ class BuiltIn:
             groups = None if self._group is None else _group_numbers(columns[self._group], len(scores))[counted]
             return auc_by_group(scores[counted], labels[counted] > 0.5, groups)
         totals = torch.stack(summaries).sum(0)
-        if self.name in _REGRESSION_METRICS:
+        if self._kind in _REGRESSION_METRICS:
             others, marked, (near_the_mark, _) = totals
-            totals = others + marked if near_the_mark or type(loss) in _COUNT_EVERY_TARGET else others
-        return _f1(*totals) if self.name == "f1" else (totals[0] / totals[1]).item()
+            totals = others + marked if near_the_mark or type(self._loss) in _COUNT_EVERY_TARGET else others
+        return _f1(*totals) if self._kind == "f1" else (totals[0] / totals[1]).item()
+
+    def _ignore_index(self) -> int:
+        return index if isinstance(index := getattr(self._loss, "ignore_index", None), int) else IGNORED
 
 
 def group_column(given: str) -> str | None:
     name, _, column = given.partition(":")
     return (column or "group") if name == "gauc" else None
-
-
-def _ignore_index(loss: Any) -> int:
-    index = getattr(loss, "ignore_index", None)
-    return index if isinstance(index, int) else IGNORED
 
 
 def _scales_of(scores: Tensor) -> list[Scale]:
@@ -225,9 +258,8 @@ def _errors(outputs: Tensor, targets: Tensor, power: int) -> Tensor:
         raise JaglineError(f"mse and mae need one output for each target, and the model gives {outputs.shape[1]}")
     targets = targets.double()
     errors, marked = (outputs - targets).abs() ** power, targets == IGNORED
-    return torch.stack(
-        [_sum_and_count(each) for each in (errors[~marked], errors[marked], targets[~marked] < IGNORED / 2)]
-    )
+    parts = errors[~marked], errors[marked], targets[~marked] < IGNORED / 2
+    return torch.stack(list(map(_sum_and_count, parts)))
 
 
 def _ranks(scores: Tensor, true: Tensor) -> Tensor:
@@ -261,7 +293,7 @@ _SUMMARIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-# --- One interface for named metrics, functions and torchmetrics objects.
+# --- Metrics of the user's own, and which way a score is better.
 
 Direction = Literal["max", "min"]
 
@@ -290,54 +322,6 @@ class Accumulator(Protocol):
 
 MetricChoice = str | Callable[[Any, Mapping[str, Any]], Any] | Accumulator
 Metrics = MetricChoice | Sequence[MetricChoice] | Mapping[str, MetricChoice] | None
-
-
-class Metric:
-    """The interface of all metrics. This base class wraps a function `metric(outputs, columns)`.
-
-    Each worker calls `summarise` on its own batches. Worker 0 calls `add` on every batch in order, then `result`.
-    """
-
-    needs_outputs = True  # of the whole set at once, in `result`
-    needs_each_output = False  # one batch at a time, in `add`
-    needs_batch = False  # all of a batch's columns, and not only its target
-
-    def __init__(self, given: Any, name: str) -> None:
-        self.given, self.name = given, name
-
-    def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
-        return None
-
-    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
-        """Begin a pass over the set. `probe` reruns one batch, to find out how to interpret the outputs."""
-
-    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
-        pass
-
-    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
-        return self.given(outputs, columns)
-
-
-class _NamedMetric(Metric):
-    needs_outputs = False
-
-    def __init__(self, given: str, name: str | None) -> None:
-        self._kind = BuiltIn(given)
-        super().__init__(given, name or self._kind.name)
-        self._summaries: list[Any] = []
-
-    def summarise(self, output: Any, target: Callable[[], Any], loss: Any) -> Any:
-        return self._kind.summarise(output, target(), loss)
-
-    def reset(self, loss: Any, probe: Callable[[], Probe]) -> None:
-        self._summaries, self._loss, self._probe = [], loss, probe
-
-    def add(self, summary: Any, output: Any, batch: Any, target: Callable[[], Any]) -> None:
-        self._summaries.append(summary)
-
-    def result(self, outputs: Any, columns: Mapping[str, Any]) -> Any:
-        summaries, self._summaries = self._summaries, []
-        return self._kind.result(summaries, columns, self._loss, self._probe)
 
 
 class _AccumulatorMetric(Metric):
@@ -402,15 +386,14 @@ def _metric(given: Any, name: str | None) -> Metric:
         raise JaglineError(
             f"unknown metric {given!r}; give a name, a function, or an object with reset, update and compute"
         )
-    return _NamedMetric(given, name)
+    return _BuiltIn(given, name)
 
 
 def dry_run_copy(metric: Metric) -> Metric:
     """A copy of the metric for a dry run, since a function may remember its calls. Arrays and modules are shared."""
     with suppress(Exception):  # a metric that cannot be copied is used itself
-        return Snapshot(
-            metric, lambda part: isinstance(part, (Tensor, np.ndarray, nn.Module)), cloudpickle.Pickler
-        ).copy()
+        shared = Tensor, np.ndarray, nn.Module
+        return Snapshot(metric, lambda part: isinstance(part, shared), cloudpickle.Pickler).copy()
     return metric
 
 

@@ -117,12 +117,10 @@ class Trace(TorchFunctionMode):
             return "probabilities"
         if name in _OUTPUT_SCALES:
             return _OUTPUT_SCALES[name]
-        if name in ("exp", "log"):
-            known: dict[Any, Scale] = {
-                ("exp", "log-probabilities"): "probabilities",
-                ("log", "probabilities"): "log-probabilities",
-            }
-            return known.get((name, each[0]))
+        if name == "exp":
+            return "probabilities" if each[0] == "log-probabilities" else None
+        if name == "log":
+            return "log-probabilities" if each[0] == "probabilities" else None
         if "logits" in scales:
             return None if name in _SQUASHING else "logits"
         return scales.pop() if len(scales) == 1 else None
@@ -199,11 +197,8 @@ class Probe:
 
     def __init__(self, trace: Trace, output: Any, target: Any, other_columns: Mapping[str, Any]) -> None:
         made = tensor_of(output)
-        self._trace, self._produced_scale, self._has_softmax = (
-            trace,
-            trace.produced_scale(made),
-            trace.has_softmax_like(made),
-        )
+        self._trace, self._produced_scale = trace, trace.produced_scale(made)
+        self._has_softmax = trace.has_softmax_like(made)
         self._others = map_tensors(other_columns, Tensor.cpu)  # the metrics keep a probe until the next pass
         self._is_named_logits = isinstance(output, Mapping)
         self._outputs, self._targets = undo_flattening(made.cpu(), tensor_of(target).cpu())

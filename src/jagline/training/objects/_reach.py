@@ -36,8 +36,7 @@ _INSTALLS = re.compile(r"register_\w*hook|add_module")
 
 
 class Usage:
-    """How the user's functions use each name. Owners are not told apart: a name used anywhere counts as used
-    everywhere.
+    """How the user's functions use each name. A name that is used on one object counts as used on all.
 
     Attributes:
         mentioned: The names and strings in the code.
@@ -308,9 +307,7 @@ class Reach:
             self._follow(f"{path}.hooks", scope, tensor_hooks(value))
         elif isinstance(value, (dict, UserDict)):
             self._enter_dict(path, scope, value if isinstance(value, dict) else value.data)
-        elif (
-            isinstance(value, Mapping) and value is not os.environ and not callable(value) and len(value) <= MOST_ITEMS
-        ):
+        elif isinstance(value, Mapping) and not (value is os.environ or callable(value) or len(value) > MOST_ITEMS):
             with suppress(Exception):  # settings such as Hydra's, whose values may be missing
                 self._enter_dict(path, _Scope(scope.role, is_saved=False), dict(value.items()))
         elif isinstance(value, (list, tuple, deque)):
@@ -332,9 +329,7 @@ class Reach:
             self.namespaces += [base for base in new if not any(base is known for known in self.namespaces)]
         elif isinstance(value, nn.Module):
             self._enter_module(path, scope, value)
-        elif self._is_entered(value) and (
-            isinstance(getattr(value, "__dict__", None), dict) or is_user_code(type(value))
-        ):
+        elif self._is_entered(value):
             self._enter_object(path, _Scope("data") if isinstance(value, Dataset) else scope, value)
 
     def _is_entered(self, value: Any) -> bool:
@@ -343,7 +338,8 @@ class Reach:
             return False
         is_settings = isinstance(value, (Namespace, SimpleNamespace, Distribution)) or kind.__name__.endswith("Config")
         is_part = id(value) in self._roots or isinstance(value, (Dataset, optim.Optimizer)) or callable(value)
-        return is_settings or is_part or is_dataclass(value) or is_user_code(kind)
+        is_wanted = is_settings or is_part or is_dataclass(value)
+        return is_user_code(kind) or (is_wanted and isinstance(getattr(value, "__dict__", None), dict))
 
     def _follow(self, path: str, scope: _Scope, values: Iterable[Any]) -> None:
         self._queue.extend((f"{path}[{number}]", scope, value) for number, value in enumerate(values))
@@ -406,9 +402,8 @@ class Reach:
         libraries = [base for base in namespace.__mro__[:-1] if not is_user_code(base)]
         overriding = {name for name in values if name[:2] != "__" and any(name in vars(base) for base in libraries)}
         named = values.keys() - {name for name in values if name[:2] == "__"} if self.usage.is_dynamic else set()
-        names = sorted(
-            values.keys() & (self.usage.mentioned | overriding | named) - {"__init__", "__dict__", "_abc_impl"}
-        )
+        wanted = (self.usage.mentioned | overriding | named) - {"__init__", "__dict__", "_abc_impl"}
+        names = sorted(values.keys() & wanted)
         for name in names:
             member = values[name]
             inner = getattr(member, "fget", None) or getattr(member, "__func__", None)
@@ -423,19 +418,16 @@ class Reach:
             return
         self.modules[path] = module
         kind, is_saved = type(module), id(module) in self._elsewhere
-        if not is_saved and any(
-            getattr(kind, name) is not getattr(nn.Module, name) for name in ("state_dict", "get_extra_state")
-        ):
+        is_usual = kind.state_dict is nn.Module.state_dict and kind.get_extra_state is nn.Module.get_extra_state
+        if not (is_saved or is_usual):
             self.stateful[path] = module
         self._enter_attributes(path, scope, module, _MODULE_PARTS)
         tensors: list[Any] = [module._buffers] if is_saved else [module._buffers, module._parameters]
         for values in (values for values in tensors if values):
-            self._add(
-                Holder(path, scope, values, module, module._non_persistent_buffers_set if is_saved else values), scope
-            )
-        self._queue.extend(
-            (f"{path}.{name}", scope, each) for name, each in (module._modules | module._parameters).items()
-        )
+            names = module._non_persistent_buffers_set if is_saved else values
+            self._add(Holder(path, scope, values, module, names), scope)
+        parts = module._modules | module._parameters
+        self._queue.extend((f"{path}.{name}", scope, part) for name, part in parts.items())
         self._follow_hooks(path, scope, module)
 
     def _enter_object(self, path: str, scope: _Scope, value: Any) -> None:
@@ -488,11 +480,7 @@ def is_atom(value: Any) -> bool:
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     """The tensor's hooks from `register_hook`, then from `register_post_accumulate_grad_hook`."""
-    return [
-        hook
-        for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-        for hook in (hooks or {}).values()
-    ]
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
 def structure_of(module: nn.Module) -> list[dict[Any, Any]]:

@@ -112,9 +112,8 @@ class Watch:
     def _note(self, number: int, values: dict[Any, Any]) -> None:
         seen = self._seen[number]
         for key, value in values.items():
-            seen[key] = Observation(
-                value, _signature(value, self._thorough), _NEVER_SEEN.put_back if self._thorough else make_undo(value)
-            )
+            put_back = _NEVER_SEEN.put_back if self._thorough else make_undo(value)
+            seen[key] = Observation(value, _signature(value, self._thorough), put_back)
             if value is MISSING:
                 del seen[key]
         self._contents[number] = self.holders[number].contents()
@@ -273,12 +272,9 @@ class UserGenerators:
     """
 
     def __init__(self, holders: Sequence[Holder] = (), *, from_own_state: bool = True) -> None:
-        found = {
-            id(each): each for holder in holders for each in holder.items().values() if isinstance(each, GENERATORS)
-        }
-        self._first = [
-            (generator, _digest(generator_state(generator)) * from_own_state) for generator in found.values()
-        ]
+        values = (each for holder in holders for each in holder.items().values())
+        found = {id(each): each for each in values if isinstance(each, GENERATORS)}
+        self._first = [(each, digest_of_generator(each) * from_own_state) for each in found.values()]
 
     def seed(self, seed: int) -> None:
         for generator, first in self._first:
@@ -290,10 +286,11 @@ class UserGenerators:
                 generator.seed((seed ^ first) % 2**32)
 
     def states(self) -> list[int]:
-        return [_digest(generator_state(generator)) for generator, _ in self._first]
+        return [digest_of_generator(generator) for generator, _ in self._first]
 
 
-def _digest(state: Any) -> int:
+def digest_of_generator(generator: Any) -> int:
+    state = generator_state(generator)
     return xxhash.xxh3_64_intdigest(repr(state.tolist() if isinstance(state, torch.Tensor) else state).encode()) >> 1
 
 
@@ -406,17 +403,14 @@ class WithoutNoise(TorchDispatchMode):
     def _replace(self, name: str, arguments: list[Any], drawn: Any) -> None:
         is_dropout_key = name == "randint" and type(arguments[0]) is int and arguments[0] == KEYS
         self._integers += name == "randint" and not is_dropout_key
+        ends = [each for each in arguments if type(each) is int]
         if is_dropout_key:
             drawn.zero_()
         elif name in _NOISE:
             drawn.fill_(_NOISE[name])
         elif name == "randperm":
             drawn.copy_(torch.arange(len(drawn)))
-        elif (
-            name == "randint"
-            and self._integers <= _FIXED_INTEGERS
-            and (ends := [n for n in arguments if type(n) is int])
-        ):
+        elif name == "randint" and self._integers <= _FIXED_INTEGERS and ends:
             drawn.fill_(sum(ends) // 2)
         else:
             self.draws.append((name, tuple(getattr(drawn, "shape", ()))))

@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cache, partial
 from itertools import count, islice
@@ -101,15 +101,11 @@ def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
         yield f"{holder.path}[...]", stored_text(set(items) if is_itemised else holder.values, depth=1)
         if not is_itemised:
             return
-    is_library = (
-        isinstance(getattr(owner, "__dict__", None), dict) and not holder.names and not is_user_code(type(owner))
-    )
+    has_attributes = isinstance(getattr(owner, "__dict__", None), dict) and not holder.names
+    is_library = has_attributes and not is_user_code(type(owner))
     for key, value in items.items():
-        if (
-            key == "training"
-            or reach.is_log(holder, key)
-            or reach.is_installation_flag(holder, key, value is False or value)
-        ):
+        is_flag = key == "training" or reach.is_installation_flag(holder, key, value is False or value)
+        if is_flag or reach.is_log(holder, key):
             continue
         if not (is_library and re.search("^_|version", key)) and (text := stored_text(value)):
             yield holder.name_of(key), text
@@ -338,7 +334,10 @@ def data_differences(job: Job, samples: dict[str, Any], state: dict[str, Any]) -
     found, datasets = [], {name: source for name, _, source in _datasets(job)}
     for name in datasets.keys() ^ samples.keys():
         found.append(f"{name}: was a {'Dataset' if name in samples else 'store'}, and now is not")
-    with _with_saved_state(job, state if datasets else {}):
+    with ExitStack() as undo:
+        if state and datasets:  # give the data sets the state that training had given them
+            undo.enter_context(dry_run(job.reach(with_weights=True), torch.device("cpu")))
+            restore(job.reach(), state, torch.device("cpu"))
         for name in datasets.keys() & samples.keys():
             source, reach = datasets[name], reach_of_data(datasets[name])
             source.known_columns = tuple(map(Column.from_json, samples[name]["columns"]))
@@ -356,17 +355,6 @@ def _changed_rows(source: DatasetSource, reach: Reach, sample: dict[str, Any]) -
         read = partial(_digest_of_all, source, reach, was["size"], was["rows"], math.inf)
         if (again := read()) != was and read() == again:  # otherwise some rows are random, and show nothing
             yield f"the data's {was['rows']} rows had the digest {was['digest']}, now {again['digest']}"
-
-
-@contextmanager
-def _with_saved_state(job: Job, state: dict[str, Any]) -> Iterator[None]:
-    """In the block, the data sets have the state that training had given them."""
-    if not state:
-        yield
-        return
-    with dry_run(job.reach(with_weights=True), torch.device("cpu")):
-        restore(job.reach(), state, torch.device("cpu"))
-        yield
 
 
 def _rows_digest(source: DatasetSource, reach: Reach, rows: list[int]) -> str | None:
@@ -421,18 +409,12 @@ def _lineages(job: Job) -> list[Sequence[str]]:
 # --- The settings in `config.json`.
 
 # The values of these settings in a run from before they were recorded.
-_LEGACY_DEFAULTS: dict[str, Any] = {
-    "weights": None,
-    "drop_last": False,
-    "hooks": [],
-    "whole_batch": False,
-    "sampler": None,
-}
+_LEGACY_DEFAULTS = {"weights": None, "drop_last": False, "hooks": list[str](), "whole_batch": False, "sampler": None}
 
 
 def with_legacy_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """A run's settings as this release would have recorded them."""
-    found = _LEGACY_DEFAULTS | settings
+    found: dict[str, Any] = _LEGACY_DEFAULTS | settings
     found["parameters"] = {saved_name(name): kind for name, kind in found["parameters"].items()}
     if isinstance(schedule := found["schedule"], dict) and schedule.get("every", "") is None:
         found["schedule"] = schedule | {"every": "validation" if schedule["type"] == "ReduceLROnPlateau" else "step"}
@@ -448,6 +430,7 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         for parameter in group["params"]
         if parameter.requires_grad
     }
+    metrics = [each.given for each in job.metrics]
     settings = {
         "train": job.train.source.identity(),
         "valid": job.valid and job.valid.source.identity(),
@@ -470,12 +453,11 @@ def describe(job: Job, attachments: Attachments) -> dict[str, Any]:
         "schedule": _describe_schedule(job),
         "hooks": [_hook_name(hook) for hook in job.hooks],
         "whole_batch": isinstance(job.loss, WholeBatch),
-        "first_metric": next(
-            (each.given if isinstance(each.given, str) else "a function" for each in job.metrics), None
-        ),
+        "first_metric": next((name if isinstance(name, str) else "a function" for name in metrics), None),
         "best": job.validation.best,
         "direction": job.validation.direction,
-    } | {name: getattr(job, name) for name in ("seed", "shuffle", "exact", "clip", "precision", "target")}
+        "shuffle": job.train.shuffle,
+    } | {name: getattr(job, name) for name in ("seed", "exact", "clip", "precision", "target")}
     config: dict[str, Any] = {
         "settings": settings,
         "attached": dict(attachments.settings),

@@ -69,12 +69,8 @@ def describe_start(job: Job) -> dict[str, Any]:
     split = split_tables(job.model).items()  # named apart, since only one of two calls may split a table
     tables = {f"the seed of {saved_name(name)}": table._seed / 2**62 for name, table in split}
     weights = {} if job.has_recipe_model else _checksums(model_tensors(job.model)) | tables
-    return found | {
-        "weights": weights,
-        "init": _init_checksum(job),
-        "data": digests_in_memory(job),
-        "torch_seed": job.torch_seed,
-    }
+    found |= {"weights": weights, "init": _init_checksum(job), "torch_seed": job.torch_seed}
+    return found | {"data": digests_in_memory(job)}
 
 
 def _checksums(tensors: dict[str, torch.Tensor]) -> dict[str, float]:
