@@ -33,7 +33,11 @@ def fixed(tmp_path_factory):
     return jl.write(tmp_path_factory.mktemp("data") / "fixed", ({"ids": row, "label": row[0] % 2} for row in ids))
 
 
-def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path, fixed):
+def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path, fixed, monkeypatch):
+    # Inductor would first try each instruction set, and precompile its headers, which takes longer than this model.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     options = OPTIONS | {"exact": True, "slices": 2}
     eager = jl.fit(Traced(as_if_compiled=True), BCE, fixed, out=tmp_path / "eager", **options)
     one = jl.fit(Traced(), BCE, fixed, out=tmp_path / "one", compile=True, **options)

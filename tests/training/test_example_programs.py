@@ -80,7 +80,15 @@ def test_a_hugging_face_models_hidden_states_are_there_on_workers(tmp_path):
     assert_close(ours, plain_loop(plain, torch.optim.SGD(plain.parameters(), lr=0.1), losses), 1e-5)
 
 
-@pytest.mark.parametrize(("workers", "slices"), [(1, 1), (1, 2), (1, 3), (1, 4), (2, 2), (2, 3), (2, 4)])
+@pytest.mark.parametrize(
+    ("workers", "slices"),
+    [
+        (1, 1),
+        (1, 3),
+        (2, 3),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [(1, 2), (1, 4), (2, 2), (2, 4)]),
+    ],
+)
 def test_the_two_towers(tmp_path, workers, slices):
     program = example("two_towers")
     ours, plain, rows = program.TwoTowers(), program.TwoTowers(), program.made_up_rows()

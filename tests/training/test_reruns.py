@@ -98,15 +98,15 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("epochs", [1, 2])
 @pytest.mark.parametrize("message", CHANGES)
-def test_a_changed_job_is_refused_with_both_values(tmp_path, message, epochs):
+def test_a_changed_job_is_refused_with_both_values(tmp_path, message):
     def run(new, **more):
         return by_fit(tmp_path, **{"model": perceptron()} | CHANGES[message](new) | more)
 
     first = run(0)
-    with pytest.raises(jl.JaglineError, match=f"(?s){message}"):
-        run(1, epochs=epochs)
+    for epochs in (1, 2):
+        with pytest.raises(jl.JaglineError, match=f"(?s){message}"):
+            run(1, epochs=epochs)
     assert distance(run(0), first) == 0
 
 

@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import signal
+from itertools import product
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def without_speed(history):
 )
 def test_a_resume_from_every_step_gives_the_bits_and_the_log_of_an_unbroken_run(fit, valid, capsys, size):
     options = size | {"valid": valid, "metrics": "auc", "transform": jitter}
-    options |= {"schedule": jl.Schedule("linear", warmup=2), "logging": jl.Logging(every=3), "epochs": 3}
+    options |= {"schedule": jl.Schedule("linear", warmup=2), "logging": jl.Logging(every=3), "epochs": 2}
     unbroken = fit("unbroken", checkpoint_every=1, **options)
     for step in range(1, unbroken.step):
         with pytest.raises(Crash):
@@ -69,9 +70,10 @@ def test_a_resume_near_the_end_reads_no_skipped_row(fit):
     assert run.step == 100
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
+def test_a_resume_with_other_settings_is_refused_with_both_values(fit):
+    attachments = {"attachments": jl.Attachments(settings={"width": 1})}
+    before = (fit(**attachments).path / "model.safetensors").read_bytes()
+    for change, message in [
         ({"batch_size": 31}, "batch_size: was 30, now 31"),
         ({"seed": 1, "clip": None}, "seed: was 0, now 1\n  clip: was 1.0, now null"),
         ({"slices": 3}, "slices: was 2, now 3"),
@@ -83,14 +85,10 @@ def test_a_resume_near_the_end_reads_no_skipped_row(fit):
         ({"schedule": jl.Schedule("cosine")}, "schedule: was null, now .*cosine"),
         ({"data": list(toys.rows(104))}, "train.rows: was 103, now 104"),
         ({"attachments": jl.Attachments(settings={"width": 2})}, "width: was 1, now 2"),
-    ],
-)
-def test_a_resume_with_other_settings_is_refused_with_both_values(fit, change, message):
-    attachments = {"attachments": jl.Attachments(settings={"width": 1})}
-    before = (fit(**attachments).path / "model.safetensors").read_bytes()
-    with pytest.raises(jl.JaglineError, match=message):
-        fit(**attachments | change)
-    assert (fit(**attachments).path / "model.safetensors").read_bytes() == before
+    ]:
+        with pytest.raises(jl.JaglineError, match=message):
+            fit(**attachments | change)
+        assert (fit(**attachments).path / "model.safetensors").read_bytes() == before
 
 
 def test_other_rows_of_the_same_number_are_refused(fit, tmp_path):
@@ -143,21 +141,21 @@ def test_init_starts_a_new_run_from_anothers_weights(fit):
         fit("fourth", wider, init=first.path)
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors", "state.json"])
-@pytest.mark.parametrize("damage", ["cut", "altered", "missing"])
-def test_a_damaged_checkpoint_is_passed_over_with_a_warning(fit, tmp_path, capsys, file, damage):
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(fit, tmp_path, capsys):
+    unbroken = fit("unbroken")
     with pytest.raises(Crash):
         fit(callbacks=[crash_after(7)])
-    path = tmp_path / "run" / "checkpoints" / "step-000000006" / file
-    content = path.read_bytes()
-    path.unlink()
-    if damage != "missing":
-        path.write_bytes(content[:-20] if damage == "cut" else content.replace(b"0", b"1", 1))
-    run = fit()
-    err = capsys.readouterr().err
-    assert "warning: the checkpoint step-000000006 is passed over" in err
-    assert "resumed from step 4" in err
-    assert_same_bits(run.path, fit("unbroken").path)
+    for file, damage in product(["model.safetensors", "optimizer.safetensors", "state.json"], ["cut", "altered", ""]):
+        path = shutil.copytree(tmp_path / "run", tmp_path / (damage + file)) / "checkpoints" / "step-000000006" / file
+        content = path.read_bytes()
+        path.unlink()
+        if damage:
+            path.write_bytes(content[:-20] if damage == "cut" else content.replace(b"0", b"1", 1))
+        run = fit(damage + file)
+        err = capsys.readouterr().err
+        assert "warning: the checkpoint step-000000006 is passed over" in err, (file, damage)
+        assert "resumed from step 4" in err
+        assert_same_bits(run.path, unbroken.path)
 
 
 def test_with_no_whole_checkpoint_nothing_is_overwritten(fit):

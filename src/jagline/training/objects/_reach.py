@@ -16,7 +16,7 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, is_dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal
@@ -54,7 +54,7 @@ class Usage:
         for code in codes_in(function):
             self.mentioned.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
             self.is_dynamic |= not {"vars", "__dict__", "asdict"}.isdisjoint(code.co_names)
-            steps = [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+            steps = _instructions(code)
             for place, step in enumerate(steps[:-1]):
                 if _LOAD.fullmatch(step.opname):
                     self._note_load(step.argval, steps[place - 1], steps[place + 1 : place + 6])
@@ -99,9 +99,14 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
+@lru_cache(maxsize=1024)  # a job's code is searched several times
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+
+
 def globals_of(code: CodeType) -> tuple[set[str], list[str]]:
     """The globals that the code uses, and the modules that it imports."""
-    steps = [step for inner in codes_in(code) for step in dis.get_instructions(inner)]
+    steps = [step for inner in codes_in(code) for step in _instructions(inner)]
     names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
     return names, [step.argval for step in steps if step.opname == "IMPORT_NAME"]
 
