@@ -172,3 +172,20 @@ def test_a_split_of_a_dataset_keeps_its_collate_even_if_that_returns_sparse_tens
 
     part, _ = torch.utils.data.random_split(Sparse([[0.0, 1.0]] * 9), [5, 4])
     assert jl.fit(Model(2, 1), BCE, part, out=tmp_path, optimizer=sgd, batch_size=4).step == 2
+
+
+def test_predict_keeps_the_input_order_under_a_collate_function_that_sorts(capsys):
+    def collate(rows):
+        return nn.utils.rnn.pad_sequence(sorted(rows, key=len, reverse=True), batch_first=True)
+
+    rows = [torch.full((length,), number) for number, length in enumerate([2, 5, 3, 9, 1, 4, 8, 6])]
+    how = {"forward": lambda model, batch: batch[:, 0]}
+    assert jl.predict(nn.Identity(), data.DataLoader(rows, 4, collate_fn=collate), **how).tolist() == list(range(8))
+    assert "one row at a time" in capsys.readouterr().err
+    unsorted = data.DataLoader(rows, 4, collate_fn=lambda rows: nn.utils.rnn.pad_sequence(rows, batch_first=True))
+    assert [len(part) for part in jl.predict(nn.Identity(), unsorted, batches=True, **how)] == [4, 4]
+
+
+def test_a_list_of_heads_is_not_taken_for_rows():
+    with pytest.raises(jl.JaglineError, match="return several outputs as a tuple"):
+        jl.predict(linear(), pairs(), batch_size=2, forward=lambda model, batch: [model(batch.x)[:, 0], batch.y])

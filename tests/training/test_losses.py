@@ -276,3 +276,45 @@ def test_a_column_of_outputs_is_not_silently_broadcast_against_the_labels(tmp_pa
     assert_close(trained("function", nn.functional.mse_loss), trained("module", nn.MSELoss()), 1e-6)
     with pytest.warns(UserWarning, match="each pair of rows"):
         trained("own", lambda output, batch: (output - batch["label"]).square())
+
+
+def cox(risks, times):
+    """Each event is compared with all rows that last longer. A time below 0 is an event's."""
+    at_risk = risks[None, :, 0].masked_fill(times[None].abs() < times[:, None].abs(), -1e30)
+    return (at_risk.logsumexp(1) - risks[:, 0])[times < 0]
+
+
+@pytest.mark.parametrize("events", [[30, 50], []], ids=["rare", "only later"])
+def test_a_loss_that_compares_rows_only_for_rare_labels_sees_the_whole_batch(tmp_path, events):
+    def loss(output, y):
+        return cox(output, y) if events or jl.progress().epoch else cox(output, y.abs())
+
+    times = torch.arange(1.0, 61).index_fill(0, torch.tensor(events or [30, 50]), -0.5)
+    whole, cut = (
+        by_fit(tmp_path / str(n), perceptron(), loss, batches(labels=times), slices=n, epochs=2) for n in (1, 2)
+    )
+    assert distance(whole, cut) < 1e-6 < distance(whole, perceptron())
+
+
+def test_a_losss_parameters_go_with_the_kept_model(tmp_path):
+    model, loss, valid = perceptron(), Prototypes(), batches(labels=(LABELS + 1) % 3)
+    for _ in range(2):
+        by_fit(tmp_path / "run", model, loss, valid=valid, epochs=3, metrics={"error": lambda *_: jl.progress().step})
+        best = jl.Run(tmp_path / "run").metrics
+        assert jl.evaluate(model, valid, loss=loss)["loss"] == pytest.approx(best["loss"])
+    assert best["loss"] != jl.Run(tmp_path / "run").history[-1]["valid_loss"]
+    how = {"valid": valid, "init": tmp_path / "run", "validation": jl.Validation(at_start=True)}
+    by_fit(tmp_path / "next", perceptron(), Prototypes(), **how)
+    assert jl.Run(tmp_path / "next").history[0]["valid_loss"] == pytest.approx(best["loss"])
+
+
+def test_a_loss_module_is_validated_in_evaluation_mode(tmp_path):
+    class Centred(nn.Module):
+        rows = 0
+
+        def forward(self, output, y):
+            self.rows += len(y) * self.training
+            return functional.cross_entropy(output, y)
+
+    jl.evaluate(by_fit(tmp_path, perceptron(), loss := Centred(), valid=batches()), batches(), loss=loss)
+    assert (loss.rows, loss.training) == (60, True)

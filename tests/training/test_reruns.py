@@ -331,3 +331,13 @@ def test_one_changed_file_of_a_dataset_is_seen_and_a_copy_is_no_change(tmp_path,
     (tmp_path / "rows" / "299.txt").write_text("2")
     with pytest.raises(jl.JaglineError, match="300 rows had the digest" if has_time_for_all_rows else "files have ch"):
         run("rows")
+
+
+def test_a_changed_metric_is_refused_once_it_has_picked_a_model(tmp_path):
+    def run(scale, **options):
+        by_fit(tmp_path, perceptron(), valid=batches(), metrics={"error": lambda out, _: out.std() * scale}, **options)
+
+    run(1)
+    run(1, epochs=2)
+    with pytest.raises(jl.JaglineError, match="the code of the metric that comes first: was"):
+        run(2, epochs=3)

@@ -182,3 +182,10 @@ def test_the_log_says_where_the_time_went(tmp_path):
     (line,) = jl.fit(toys.Net(), toys.BCE, store, out=tmp_path / "run", **how).history
     phases = "data", "forward", "backward", "communication", "update", "validation", "saving"
     assert {name for name in line if name.startswith("seconds_")} == {f"seconds_{phase}" for phase in phases}
+
+
+def test_after_fit_a_model_sees_the_progress_of_its_kept_step(fit, valid):
+    model = Net()
+    fit(model, epochs=3, metrics=[scripted(1, 3, 2)])
+    seen = jl.predict(model.layers, valid, forward=lambda _, batch: torch.tensor([jl.progress()] * len(batch["x"])))
+    assert seen[0].tolist() == [20, 2, 30]

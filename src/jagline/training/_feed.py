@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, islice, pairwise, tee
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import default_collate
 
 from jagline.cluster._group import Group, pack
 from jagline.loading import _progress
@@ -33,6 +34,7 @@ Transform = Callable[[Batch, Context], Batch | None]
 EVALUATION_STEP = -1  # stands for the step in the seeds of evaluation, so that each one draws the same numbers
 
 _CPU = torch.device("cpu")
+_PAIRS = 16  # of rows, that a collate function is given both ways round
 _BURST = 4  # how many steps the prefetch thread loads each time that it wakes
 _STAGED_BURST = 2  # these steps wait in the GPU's memory
 
@@ -87,6 +89,22 @@ def digest_of(batch: Any) -> str | None:
         return xxhash.xxh3_64_hexdigest(pack(batch).host.numpy().data)
     except (JaglineError, TypeError, RuntimeError):
         return None
+
+
+def sorts_rows(source: Any) -> bool:
+    """Whether a Dataset's collate function puts the rows in an order of its own, as for `pack_padded_sequence`."""
+    dataset, collate = source.user_parts if isinstance(source, DatasetSource) else ([], None)
+    if collate is None or collate is default_collate:
+        return False
+
+    def digest(*rows: Any) -> str | None:
+        seed_globals(0, _CPU)
+        return digest_of(collate(copy.deepcopy(list(rows))))
+
+    with suppress(Exception), undoing_changes(reach_of_data(source)):  # a row that fails will do so again
+        first, *others = (dataset[int(row)] for row in np.linspace(0, len(source) - 1, min(len(source), _PAIRS)))
+        return any(digest(first, row) == digest(row, first) and digest(first) != digest(row) for row in others)
+    return False
 
 
 class _BatchPosition(NamedTuple):

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from jagline.cluster._group import Group
 from jagline.cluster._launchers import Cluster
@@ -30,7 +30,7 @@ from jagline.runs._weights import is_extra_state, load_weights
 from jagline.tables._embedding import local_tensors, split_tables
 from jagline.training._callbacks import Event
 from jagline.training._feed import Transform
-from jagline.training._job import LOSS_PARAMETER_PREFIX, CheckpointEvery, Job, Resume, make_job
+from jagline.training._job import KEPT_LOSS, CheckpointEvery, Job, Resume, make_job
 from jagline.training._loop import train
 from jagline.training._losses import Forward, Precision
 from jagline.training._optimizer import OptimizerChoice, set_trainable
@@ -171,7 +171,8 @@ def fit(
     )
     with guarding_inputs():
         job.note_inputs()
-        _progress.after_fit.pop(model, None)
+        for module in model.modules():
+            _progress.after_fit.pop(module, None)
         if not launched:
             return run_locally(job, out, devices)
         shared = place if isinstance(place := locate(out), Path) else None
@@ -238,7 +239,11 @@ def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> 
     """Load the kept weights into the caller's model, and all other state from the `last` checkpoint."""
     checkpoint = Checkpoint.read(last)
     progress = checkpoint.progress
-    _progress.after_fit[job.model] = _progress.Position(progress.step, int(progress.epochs), progress.total_steps)
+    step = progress.best.step if progress.best else progress.step
+    epoch = int(progress.epochs) if step == progress.step else job.train.position(step)[0]
+    _progress.after_fit.update(
+        dict.fromkeys(job.model.modules(), _progress.Position(step, epoch, progress.total_steps))
+    )
     if not trained_here:
         parts, device = checkpoint.parts(), next(iter(local_tensors(job.model)), torch.empty(0)).device
         restore(job.reach(), parts.get("objects", {}), device)
@@ -250,6 +255,8 @@ def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> 
                     set_trainable(job.parameters(), job.optimizer, parts["trainable"])
                 checkpoint.restore_optimizer(job.optimizer)
     load_weights(job.model, run / WEIGHTS)
+    if progress.best and job.loss_parameters():
+        job.load_loss_parameters(checkpoint.parts().get(KEPT_LOSS, {}))
 
 
 def run_here(work: Callable[[Group], int], group: Group) -> int:
@@ -350,6 +357,7 @@ def _agree_on_start(world: Group, job: Job, folder: _SharedFolder) -> Start:
         return asdict(start.progress), start.seed, start.interval, checkpoint, weights
 
     progress, seed, interval, checkpoint, weights = _on_rank_zero(world, find)
+    _broadcast(world, job.loss_parameters().values())
     if checkpoint is not None:
         return Start(Progress.from_json(progress), seed, folder.checkpoint(checkpoint), interval=interval)
     _copy_first_model(world, job)
@@ -383,15 +391,18 @@ def _check_shared(world: Group, path: Path) -> None:
         )
 
 
-def _copy_first_model(world: Group, job: Job) -> None:
-    """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
-    model = job.model
-    of_the_loss = [each for name, each in job.parameters().items() if name.startswith(LOSS_PARAMETER_PREFIX)]
-    for tensor in (*local_tensors(model), *of_the_loss):
+def _broadcast(world: Group, tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
         if tensor.layout == torch.strided:  # a sparse buffer is not saved either, so it must be a constant
             copy = tensor.detach().cpu().contiguous()
             world.broadcast(copy)
             tensor.data.copy_(copy)
+
+
+def _copy_first_model(world: Group, job: Job) -> None:
+    """Give every process the first weights of process 0. Their own differ, unless the script seeds torch."""
+    model = job.model
+    _broadcast(world, local_tensors(model))
     if extra := {name: value for name, value in model.state_dict().items() if is_extra_state(name)}:
         first = world.all_gather_object(extra)[0]
         if world.rank:

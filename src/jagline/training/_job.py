@@ -47,7 +47,7 @@ from jagline.util._optimizers import members_of, parameters_of
 Resume = Literal["auto", "never", "must", "anyway"]
 CheckpointEvery = int | Callable[[int], int] | Literal["auto"] | None
 
-LOSS_PARAMETER_PREFIX = "the loss's "  # goes before the names of the loss's parameters
+KEPT_LOSS = "kept_loss"  # the part of a checkpoint that has the loss's parameters as they were at the best step
 
 
 @dataclass(frozen=True)
@@ -196,9 +196,19 @@ class Job:
     def parameters(self) -> dict[str, Tensor]:
         """The model's parameters under their saved names, then the loss's parameters that the optimiser has."""
         found: dict[str, Tensor] = {saved_name(name): each for name, each in self.model.named_parameters()}
-        others = set(map(id, parameters_of(self.optimizer))) - set(map(id, found.values()))
-        of_loss = parameters_of_loss(self.unwrapped_loss) if others else []
-        return found | {LOSS_PARAMETER_PREFIX + name: each for name, each in of_loss if id(each) in others}
+        return found | {f"the loss's {name}": each for name, each in self.loss_parameters().items()}
+
+    def loss_parameters(self) -> dict[str, Tensor]:
+        """The parameters that the optimiser has, and that are the loss's alone."""
+        if not (own := parameters_of_loss(self.unwrapped_loss)):
+            return {}
+        others = set(map(id, parameters_of(self.optimizer))) - set(map(id, self.model.parameters()))
+        return {name: each for name, each in own if id(each) in others}
+
+    def load_loss_parameters(self, saved: dict[str, Tensor]) -> None:
+        for name, parameter in self.loss_parameters().items():
+            if name in saved and saved[name].shape == parameter.shape:
+                parameter.data.copy_(saved[name])
 
     @cached_property
     def syncs_every_step(self) -> bool:

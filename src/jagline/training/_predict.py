@@ -22,7 +22,7 @@ from jagline.loading._plan import Plan
 from jagline.loading._progress import Context, keeping_globals
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import local_tensors
-from jagline.training._feed import Feed, Transform
+from jagline.training._feed import Feed, Transform, sorts_rows
 from jagline.training._losses import Forward, LossReader, call_model, unwrap_loss
 from jagline.training._optimizer import require_module
 from jagline.training._options import Recovery
@@ -33,8 +33,10 @@ from jagline.training.evaluation._metrics import Metrics, as_metrics
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._saved import with_module_values
 from jagline.util._errors import JaglineError
+from jagline.util._messages import say
 
 _REJECTED = "the transform rejected a batch, so predict cannot give an output for every row"
+_SORTED = "the collate function reorders a batch's rows, and predict gives outputs in input order"
 _BATCHES_AT_ONCE = 8
 _CPU = torch.device("cpu")
 
@@ -72,6 +74,12 @@ def predict(
                 "if only some rows are wanted"
             )
 
+    if feed.plan.batch_size != 1 and sorts_rows(feed.plan.source):
+        if sampler is not None:
+            raise JaglineError(f"{_SORTED}; give a DataLoader with batch_size=1 and no sampler, or do not sort")
+        say(f"{_SORTED}, so it scores one row at a time. For speed, do not sort, and pack with enforce_sorted=False")
+        feed = _feed_of(data, 1, transform)
+
     def outputs(evaluated: EvaluationResult) -> Any:
         if len(evaluated.columns.rows) < rows:
             raise JaglineError(_REJECTED)
@@ -87,7 +95,7 @@ def predict(
 def _each_batch(evaluator: Evaluator, device: torch.device) -> Iterator[Any]:
     """The caller's code runs between batches, and must find the model's mode and the generators as it left them."""
     feed = replace(evaluator.feed, group=Group(device, Status()))
-    evaluator, position = replace(evaluator, feed=feed), _position_of(evaluator.model)
+    evaluator, position = replace(evaluator, feed=feed), position_of(evaluator.model)
     numbers, is_checked = range(feed.plan.steps_in(0)), False
     with _moving_back(evaluator.model), closing(feed.evaluation_batches(numbers, *evaluator.when)) as pieces:
         evaluator.model.to(device)
@@ -118,8 +126,10 @@ def _moving_back(model: nn.Module) -> Iterator[None]:
         model.to(home)
 
 
-def _position_of(model: nn.Module) -> _progress.Position:
-    return _progress.after_fit.get(model, _progress.current.position)
+def position_of(model: nn.Module) -> _progress.Position:
+    """What `jl.progress()` gave when the model, or a part of it, had its present weights."""
+    known = (_progress.after_fit[module] for module in model.modules() if module in _progress.after_fit)
+    return next(known, _progress.current.position)
 
 
 def _feed_of(
@@ -134,7 +144,7 @@ def _feed_of(
 
 def _evaluator_of(model: nn.Module, feed: Feed, forward: Forward | None, **options: Any) -> Evaluator:
     require_module(model)
-    return Evaluator(model=model, feed=feed, forward=forward or call_model, when=_position_of(model)[:2], **options)
+    return Evaluator(model=model, feed=feed, forward=forward or call_model, when=position_of(model)[:2], **options)
 
 
 def _row_count(tree: Any) -> int:
@@ -191,7 +201,7 @@ def evaluate(
 
 def _run(evaluator: Evaluator, devices: list[torch.device], result_of: Callable[[EvaluationResult], Any]) -> Any:
     model, feed, loss = evaluator.model, evaluator.feed, evaluator.loss and evaluator.loss.function
-    position = _position_of(model)
+    position = position_of(model)
 
     def work(group: Group) -> tuple[int, Any]:
         for module in (model, loss):

@@ -214,6 +214,8 @@ class Recorder(Listener):
             if self._is_best(evaluated.scores) or (options._whole_epoch and is_early):
                 self._stopwatch.lap("validation")
                 progress.best = self._saver.save_best(progress.step, evaluated.scores)
+                of_loss = self._job.loss_parameters().items()
+                self._state.kept_loss = {name: each.detach().to("cpu", copy=True) for name, each in of_loss}
                 self._stopwatch.lap("saving")
                 progress.stale_validations = 0
         return progress.stale_validations >= (options.patience or math.inf)

@@ -21,7 +21,7 @@ from jagline.tables._protocols import row_rule_for, rule_for
 from jagline.tables._tables import Tables, check_split_tables
 from jagline.training._callbacks import Event, subscribers_of
 from jagline.training._feed import Feed, Step
-from jagline.training._job import Job
+from jagline.training._job import KEPT_LOSS, Job
 from jagline.training._optimizer import freeze_unoptimized, set_trainable, trainable_state
 from jagline.training._products import fast_products, say_if_precision_is_slow
 from jagline.training._rates import rates_for
@@ -65,6 +65,7 @@ class TrainState:
         if start.checkpoint is None:
             start_split_tables(job.model, tables, start.weights)
         self.group.all_gather_object(None)  # split tables' owners create their rows now, not in step 0
+        self.kept_loss: dict[str, Tensor] = saved.get(KEPT_LOSS, {})
         feed = self.feed(job.train)
         if is_shared:
             refuse_counting_data(job, feed, self.progress.step)
@@ -103,6 +104,7 @@ class TrainState:
     def to_save(self) -> tuple[Any, dict[str, Tensor]]:
         """All that a checkpoint holds besides the weights and the progress."""
         job, parts = self.job, {"rates": self.rates.state_dict(), "objects": self.objects.state_dict()}
+        parts[KEPT_LOSS] = self.kept_loss if self.progress.best else {}
         if self.progress.slices > 1 and not job.is_builtin_recipe():
             parts["slicing"] = self._parts.slicing._asdict()
         if job.hooks:

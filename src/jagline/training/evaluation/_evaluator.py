@@ -1,7 +1,7 @@
 """Evaluating a whole set: every row once, in input order, in batches that do not depend on the workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from jagline.loading._gather import StoreSource
 from jagline.loading._plan import Plan
 from jagline.loading._progress import Stream, derive_seed, seed_globals
 from jagline.loading._ragged import Ragged
-from jagline.training._feed import EVALUATION_STEP, Feed, Slice
+from jagline.training._feed import EVALUATION_STEP, Feed, Slice, sorts_rows
 from jagline.training._losses import (
     IGNORED,
     Forward,
@@ -102,6 +102,10 @@ class MetricColumns(Mapping[str, Any]):
         if not parts:
             raise _MissingColumn(f"a metric asked for the column {name!r}; the data has {', '.join(self._names)}")
         return join(parts, padding=IGNORED)
+
+
+class _ListOfOutputs(JaglineError):
+    """The model returned its heads as a list, which would be taken for rows."""
 
 
 class _MissingColumn(JaglineError, KeyError):
@@ -202,9 +206,11 @@ class _BatchResult(NamedTuple):
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+def eval_mode(model: nn.Module, loss: LossReader | None = None) -> Iterator[None]:
+    parts = [model, *([loss.function] if loss and isinstance(loss.function, nn.Module) else [])]
+    modes = [(module, module.training) for part in parts for module in part.modules()]
+    for part in parts:
+        part.eval()
     try:
         with torch.no_grad():
             yield
@@ -234,7 +240,7 @@ class Evaluator:
         results: dict[int, _BatchResult | None] = {}
         self._reset_metrics()
         numbers = range(group.rank, count, group.size)
-        with eval_mode(self.model), closing(self.feed.evaluation_batches(numbers, *self.when)) as batches:
+        with eval_mode(self.model, self.loss), closing(self.feed.evaluation_batches(numbers, *self.when)) as batches:
             for first in range(0, count, per_round):
                 mine = {}
                 for number in range(first + group.rank, min(first + per_round, count), group.size):
@@ -251,7 +257,7 @@ class Evaluator:
 
     def outputs(self, pieces: Iterable[Slice]) -> list[tuple[int, Any]]:
         """For some batches, each one's rows and outputs, computed by this worker alone. A rejected one has None."""
-        with eval_mode(self.model):
+        with eval_mode(self.model, self.loss):
             found = [(piece.number, piece.rows, self._apply(piece)) for piece in pieces]
         if results := {number: result for number, _, result in found if result}:
             self._check_rows(results)
@@ -297,7 +303,7 @@ class Evaluator:
                 piece = next(piece for piece in pieces if piece.batch is not None)
             columns = dict(columns_of(piece.batch, self.target))
             target = self._target_getter(piece.number, columns.get(self.target))()
-            with eval_mode(self.model), trace.recording():
+            with eval_mode(self.model, self.loss), trace.recording():
                 output, _ = self._forward(piece)
             others = {name: column for name, column in columns.items() if name not in (self.target, "y")}
             return Probe(trace, output, target, others)
@@ -308,7 +314,8 @@ class Evaluator:
         batches = [(len(each), shapes_of(result.output)) for each, result in zip(rows, results.values(), strict=True)]
         if len({size for size, _ in batches}) > 1:
             refuse_rows_on_later_axes(batches)
-        elif any(later_axes_of_rows(batches)):  # a batch with one more row shows which axis follows the rows
+        elif any(later_axes_of_rows(batches)) or isinstance(next(iter(results.values())).output, list):
+            # A batch with one more row shows what follows the rows.
             longer = np.append(rows[0], rows[0][0])
             refuse_rows_on_later_axes([*batches, (len(longer), self._shapes_for(longer))])
         if self.needs_output_per_row:
@@ -317,13 +324,17 @@ class Evaluator:
 
     def _shapes_for(self, rows: np.ndarray) -> Shapes:
         feed = replace(self.feed, plan=OneBatch(self.feed.plan, rows))
-        with suppress(Exception), undoing_changes(self.reach()):  # a model may take only batches of one size
-            if result := replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._evaluate_batch(0):
-                return shapes_of(result.output)
-        return {}
+        try:
+            with undoing_changes(self.reach()):
+                result = replace(self, feed=feed, loss=None, metrics=(), keep_outputs=True)._evaluate_batch(0)
+        except _ListOfOutputs:
+            raise
+        except Exception:  # a model may take only batches of one size
+            return {}
+        return shapes_of(result and result.output)
 
     def _evaluate_batch(self, number: int) -> _BatchResult | None:
-        with eval_mode(self.model):
+        with eval_mode(self.model, self.loss):
             (piece,) = replace(self.feed, loaders=0).evaluation_batches(range(number, number + 1), *self.when)
             return self._apply(piece)
 
@@ -339,7 +350,7 @@ class Evaluator:
         if not (self.keep_outputs or self.metrics):
             return _BatchResult(losses)
         if isinstance(output, list) and len(output) != piece.rows and any(map(torch.is_tensor, output)):
-            raise JaglineError(
+            raise _ListOfOutputs(
                 "a list from the model must have an item for each row; return several outputs as a tuple"
             )
         output, get_target = map_tensors(joinable_outputs(output), _cpu_copy), self._target_getter(piece.number, target)
@@ -408,9 +419,9 @@ def write_predictions(path: Path, evaluated: EvaluationResult, target: str) -> N
     """Write the outputs. Row numbers, `id` and the target are added where they have one value for each output."""
     outputs = dict(_output_columns("output", evaluated.outputs))
     columns = evaluated.columns
-    known = {"row": pa.array(columns.rows)}
+    known = {} if sorts_rows(columns._feed.plan.source) else {"row": pa.array(columns.rows)}
     known |= {name: _array(columns[name]) for name in ("id", target) if name in list(columns)}
-    length = len(next(iter(outputs.values()), known["row"]))
+    length = len(next(iter(outputs.values()), columns.rows))
     table = pa.table({name: array for name, array in (known | outputs).items() if len(array) == length})
     if columns._feed.plan.groups is not None and "row" in table.schema.names:  # whose rows were brought together
         table = table.sort_by("row")

@@ -94,6 +94,19 @@ def describe_objects(reach: Reach) -> dict[str, Any]:
     return {"values": values, "python": sys.implementation.cache_tag, "code": code, "files": files}
 
 
+def describe_metrics(job: Job) -> dict[str, str]:
+    """A digest of each metric's code and plain settings. Scores of another formula cannot be compared with the best."""
+    found = {}
+    for number, metric in enumerate(job.metrics):
+        methods = [getattr(type(metric.given), name, None) for name in ("update", "compute")]
+        reach = Reach(("metric", "between", each) for each in (methods if all(methods) else [metric.given]))
+        values = ((holder, *item) for holder in reach.holders for item in holder.items().items())
+        settings = [text_of(value) for holder, key, value in values if is_atom(value) and not reach.is_log(holder, key)]
+        code = list(map(_code_of, reach.functions.values()))
+        found[f"the metric {metric.name}" if number else "the metric that comes first"] = _digest(f"{code}{settings}")
+    return found
+
+
 def _settings_in(holder: Holder, reach: Reach) -> Iterator[tuple[str, str]]:
     owner, items = holder.owner, {key: value for key, value in holder.items().items() if holder.is_read(key)}
     if holder.is_dict:

@@ -11,13 +11,13 @@ import torch
 
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._folder import check_attachments, read_config, set_aside, start_afresh, write_config
-from jagline.runs._layout import TRAINED, WEIGHTS, Progress
+from jagline.runs._layout import OPTIMIZER, TRAINED, WEIGHTS, Progress
 from jagline.runs._run import Run, how_unfinished, weights_file
 from jagline.runs._storage import is_run
 from jagline.runs._trackers import TRACKED_AS
 from jagline.runs._weights import format_version, load_tensors, load_weights, model_tensors, saved_name
 from jagline.tables._embedding import split_tables
-from jagline.training._job import Job
+from jagline.training._job import KEPT_LOSS, Job
 from jagline.training._optimizer import order_difference
 from jagline.training._options import Continue, Scheduler
 from jagline.training._rates import check_lengthening
@@ -30,6 +30,7 @@ from jagline.training.start._identity import (
     checksum_of,
     data_differences,
     describe,
+    describe_metrics,
     describe_objects,
     differences,
     digests_in_memory,
@@ -64,6 +65,7 @@ def describe_start(job: Job) -> dict[str, Any]:
     if job.is_builtin_recipe():
         return {}
     found = describe_objects(job.reach(to_describe=True))
+    found["code"] |= describe_metrics(job)
     evaluating = [name for name, module in job.model.named_modules() if job.model.training and not module.training]
     found["values"]["the parts in evaluation mode"] = text_of([saved_name(name) for name in evaluating])
     split = split_tables(job.model).items()  # named apart, since only one of two calls may split a table
@@ -94,13 +96,16 @@ def check_rerun(job: Job, path: Path, old: dict[str, Any], config: dict[str, Any
     progress, state = checkpoint.progress, checkpoint.parts().get("objects", {})
     before, now = old.get(OBJECTS, {}), config[OBJECTS]
     trained = _trained_values(job, state)
+    for name, kept in checkpoint.parts().get(KEPT_LOSS, {}).items():  # `fit` has handed these back, and not the last
+        if now.get("values", {}).get(f"loss.{name}") == stored_text(kept):
+            trained[f"loss.{name}"] = None
     changed, other_start = _changed_values(before, now, state, trained)
     digests = {name: digest for name, digest in now.get("data", {}).items() if name not in trained}
     changed += differences(before.get("data", {}), digests, "the digest of ")
     changed += changed_files(before.get("files", {}), now.get("files", {}), trained)
     found = _changed_settings(job, old, config, checkpoint)
     if not found and (job.resume == "anyway" or not changed):
-        changed += data_differences(job, progress.datasets, state) or _changed_code(before, now)
+        changed += data_differences(job, progress.datasets, state) or _changed_code(before, now, progress)
     if found or (changed and job.resume != "anyway"):
         harmless = "" if found else f". If that changes nothing that is computed, {_GO_ON}"
         raise JaglineError(
@@ -145,11 +150,12 @@ def _changed_settings(job: Job, old: dict[str, Any], config: dict[str, Any], che
     return list(dict.fromkeys(found))
 
 
-def _changed_code(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _changed_code(before: dict[str, Any], now: dict[str, Any], progress: Progress) -> list[str]:
     if not before or before["python"] != now.get("python"):  # another version has other bytecode
         return []
     hooks = {name: "none" for name in before["code"] | now["code"] if name.endswith("]") and "hooks[" in name[1:]}
-    return [*differences(hooks | before["code"], hooks | now["code"], "the code of ")]
+    was = {name: code for name, code in before["code"].items() if progress.best or not name.startswith("the metric")}
+    return [*differences(hooks | was, hooks | now["code"], "the code of ")]
 
 
 def _trained_values(job: Job, state: Any) -> dict[str, str | None]:
@@ -262,6 +268,8 @@ def find_start(job: Job, path: Path, workers: int, name: str) -> Start:
         refuse_other_vocabulary(job, init._place if isinstance(init, Continue) else init)
     continued = FirstCheckpoint(job, init) if isinstance(init, Continue) else None
     weights = None if init is None or isinstance(init, Continue) else _load_first_weights(job, init)
+    if init is not None and job.loss_parameters():
+        _load_earlier_loss(job, init._place if isinstance(init, Continue) else init)
     files = {key: Path(source).absolute() for key, source in attachments.files.items()}
     check_attachments(path, old, files)
     if old is not None and has_work:
@@ -316,6 +324,18 @@ def _load_first_weights(job: Job, source: PathLike) -> Path:
     missing = load_weights(job.model, file, partly=True)
     say(f"starting from the weights in {source}" + (f", which lack {', '.join(missing)}" if missing else ""))
     return file
+
+
+def _load_earlier_loss(job: Job, source: PathLike) -> None:
+    """Give the loss the parameters that go with the kept model of the run at `source`, where they fit."""
+    if not (is_run(source) and (run := Run(source)).checkpoints):
+        return
+    state, file = run._state(run.checkpoints[-1]), run._checked_file(run.checkpoints[-1], OPTIMIZER)
+    parts = Checkpoint(file.parent, Progress.from_json(state["progress"]), state["optimizer"], {}).parts()
+    last = {f"{path}.{key}": form for path, key, form, _ in parts.get("objects", {}).get("values", ())}
+    found = {name: last[f"loss.{name}"] for name in job.loss_parameters() if f"loss.{name}" in last}
+    saved = {name: from_stored_form(form, torch.device("cpu")) for name, form in found.items()}
+    job.load_loss_parameters(saved | parts.get(KEPT_LOSS, {}))
 
 
 def _resumed_progress(job: Job, saved: Progress, workers: int, old_patience: int | None) -> Progress:

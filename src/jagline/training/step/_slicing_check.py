@@ -7,6 +7,8 @@ undone.
 
 import math
 import random
+import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -25,7 +27,7 @@ from jagline.tables._embedding import embedding_modules
 from jagline.tables._tables import Tables
 from jagline.training._feed import Feed, Slice, Step, digest_of
 from jagline.training._job import Job
-from jagline.training._losses import WholeBatch, mean_losses
+from jagline.training._losses import LossTotals, WholeBatch, add_totals, mean_losses, without_logged
 from jagline.training.objects._reach import Reach
 from jagline.training.objects._watch import (
     GENERATORS,
@@ -43,11 +45,13 @@ from jagline.training.step._gradients import GradientSum, has_hooks, run_slices,
 from jagline.training.step._model_state import Attributes, Buffers, Method, Slicing
 from jagline.training.step._objective import Objective
 from jagline.training.step._step import gradient_sum
+from jagline.training.step._whole_batch import join_outputs
 from jagline.util._errors import JaglineError
 from jagline.util._messages import say
 
 _LEAST_ROWS, _MOST_ROWS = 5, 64
 _MOST_GATHERED = 1 << 28  # bytes of a step's outputs; with more, a loss for each slice is preferred
+_LOSS_ROWS, _LOSS_STEPS, _LOSS_SECONDS = 1024, 32, 5.0  # the most that is spent on checking the loss alone
 _MOST_PERTURBED = 1 << 20  # numbers in a weight
 _ONE_SLICE = "Or keep each step whole, with workers=1 and slices=1"
 _COPY_ROWS = 4
@@ -86,7 +90,8 @@ def choose_slicing(job: Job, feed: Feed, tables: Tables, first_step: int) -> Sli
         )
     if job.is_builtin_recipe():
         return Slicing(methods[:1])
-    return _SlicingCheck(job, feed, tables, first_step).choose(methods)
+    with warnings.catch_warnings(action="ignore"):  # a method that does not suit may give the loss odd shapes
+        return _SlicingCheck(job, feed, tables, first_step).choose(methods)
 
 
 def _rows_to_check(job: Job, first_step: int) -> tuple[int, np.ndarray]:
@@ -149,10 +154,12 @@ class _SlicingCheck:
         if self._job.slices == 1:
             return unchecked
         reader = whole.objective.loss
+        is_large = reader.output_bytes * len(self._step_rows) / len(self._rows) > _MOST_GATHERED
         if reader.has_scalar and len(methods) > 1:
             # The loss of all outputs is right whatever later batches hold, while a slice's count has to be read.
-            is_large = reader.output_bytes * len(self._step_rows) / len(self._rows) > _MOST_GATHERED
             methods = methods if is_large else methods[::-1]
+        elif len(methods) > 1 and not (reader.is_stock or is_large or whole.draws):
+            methods = self._methods_by_the_loss(is_stateful=bool(whole.values))
         if len(self._rows) < 4:
             return unchecked._replace(methods=methods if reader.has_scalar else methods[:1])
         self._refuse_large_writes(whole)
@@ -178,6 +185,45 @@ class _SlicingCheck:
         chosen = [slicing.methods[0] for slicing in suiting]
         return suiting[0]._replace(methods=chosen, reads_graph=reader.has_scalar and chosen[0] == "slices")
 
+    def _methods_by_the_loss(self, *, is_stateful: bool) -> list[Method]:
+        """The methods to try, after comparing the loss of two slices' outputs, apart and together, in many steps.
+
+        A loss may compare rows only for rare labels, as Cox's does for events, and the few rows may have none.
+        """
+        job, objective, seen = self._job, Objective(self._job, self._feed), 0
+        deadline, is_zero = time.monotonic() + _LOSS_SECONDS, dict[str, bool]()
+        undoing = dry_run(self._reach, self._group.device)
+        with suppress(Exception), undoing, without_batch_statistics(self._reach), WithoutNoise(), torch.no_grad():
+            for number in islice(job.length.numbers(self._number), _LOSS_STEPS):
+                parts = list(self._feed.all_slices(number, int(job.slices or 1)).values())[:2]
+                with job.at_step(number):
+                    apart, together = self._losses_apart_and_together(objective, number, parts)
+                for name, mean in together.items():
+                    if abs(mean - apart.get(name, 0.0)) > self._tolerance * abs(mean) + 1e-6:
+                        return ["whole", "slices"] if is_stateful else ["whole"]  # state may be the cause
+                    is_zero[name] = is_zero.get(name, True) and not mean
+                self._feed.group.status.tick()
+                if (seen := seen + sum(map(len, parts))) >= _LOSS_ROWS or time.monotonic() > deadline:
+                    break
+        return ["whole", "slices"] if any(is_zero.values()) else ["slices", "whole"]  # a term of 0 has shown nothing
+
+    def _losses_apart_and_together(
+        self, objective: Objective, number: int, parts: list[np.ndarray]
+    ) -> list[dict[str, float]]:
+        batches = [self._feed.batch_of(rows, number, index) for index, rows in enumerate(parts)]
+        step = self._feed.trial_step(number, parts, batches)
+        pieces = [piece._replace(batch=objective.batch_of(piece)) for piece in step.slices if piece.batch is not None]
+        outputs = {piece.number: (piece.rows, objective.output_of(step, piece.copy())[0]) for piece in pieces}
+        whole = Slice(0, sum(piece.rows for piece in pieces), join([piece.batch for piece in pieces]))
+        apart: LossTotals = {}
+        together = objective.loss_of(step, whole, join_outputs(outputs))
+        for piece in pieces:
+            add_totals(apart, objective.loss_of(step, piece, outputs[piece.number][1]))
+        return [
+            {name: float(total / count) if count else 0.0 for name, (total, count) in without_logged(terms).items()}
+            for terms in (apart, dict[str, Any](together))
+        ]
+
     def _try(
         self, method: Method, step: Step, whole: _CheckResult, *, are_same_rows: bool
     ) -> tuple[Slicing, str | None, bool]:
@@ -196,7 +242,8 @@ class _SlicingCheck:
         return slicing, self._describe_mismatch(whole, cut), is_sure
 
     def _describe_mismatch(self, whole: _CheckResult, cut: _CheckResult) -> str | None:
-        if not self._agree(whole.passes[0], cut.passes[0]):
+        agree, weights = self._agree(whole.passes[0], cut.passes[0]), sorted(self._weights.keys() & whole.written)
+        if not (agree or weights):
             ours, theirs = whole.passes[0].loss, cut.passes[0].loss
             losses = f"the loss is {ours:.6g} in one batch and {theirs:.6g} in two slices"
             what = losses if abs(ours - theirs) > self._tolerance * abs(ours) else "two slices give another gradient"
@@ -205,7 +252,7 @@ class _SlicingCheck:
                 "padding, or the model reduces over rows itself. Mask the padding, and do what spans rows in the "
                 "loss, which can be given the outputs of the whole batch"
             )
-        names = self._differing_values(whole, cut)
+        names = self._differing_values(whole, cut) if agree else weights
         if not names and not all(map(self._agree, whole.passes, cut.passes)):
             names = list(whole.values or cut.values) or ["the model's state"]
         if names:

@@ -45,7 +45,7 @@ class WholeBatchSum:
         whole = Slice(_WHOLE, sum(sizes), batch)
         try:
             with self._attributes.without_activations(SlicingError(_LEFT_BY_A_SLICE)):
-                terms = self._objective.loss_of(step, whole, _join_outputs(outputs)) if outputs else {}
+                terms = self._objective.loss_of(step, whole, join_outputs(outputs)) if outputs else {}
             if not self._objective.loss.is_whole:
                 _refuse_reduced_outputs(outputs, terms)
         finally:
@@ -162,8 +162,8 @@ def _joinable(output: Any) -> Any:
     return joinable_outputs(vars(output) if is_dataclass(output) and not isinstance(output, Mapping) else output)
 
 
-def _join_outputs(outputs: dict[int, tuple[int, Any]]) -> Any:
-    joined = _join([output for _, output in outputs.values()], [rows for rows, _ in outputs.values()])
+def join_outputs(outputs: dict[int, tuple[int, Any]]) -> Any:
+    joined = _join([_joinable(output) for _, output in outputs.values()], [rows for rows, _ in outputs.values()])
     return _Outputs(joined) if isinstance(joined, dict) else joined
 
 
