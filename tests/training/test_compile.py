@@ -34,9 +34,9 @@ def fixed(tmp_path_factory):
 
 
 def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path, fixed, monkeypatch):
-    # Inductor would first try each instruction set, and precompile its headers, which takes longer than this model.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)
+    # Inductor's vectorised headers take the C++ compiler most of a minute.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     options = OPTIONS | {"exact": True, "slices": 2}
     eager = jl.fit(Traced(as_if_compiled=True), BCE, fixed, out=tmp_path / "eager", **options)

@@ -212,8 +212,9 @@ class _SlicingCheck:
     ) -> list[dict[str, float]]:
         batches = [self._feed.batch_of(rows, number, index) for index, rows in enumerate(parts)]
         step = self._feed.trial_step(number, parts, batches)
-        pieces = [piece._replace(batch=objective.batch_of(piece)) for piece in step.slices if piece.batch is not None]
+        pieces = [piece for piece in step.slices if piece.batch is not None]
         outputs = {piece.number: (piece.rows, objective.output_of(step, piece.copy())[0]) for piece in pieces}
+        pieces = [piece._replace(batch=objective.batch_of(piece)) for piece in pieces]
         whole = Slice(0, sum(piece.rows for piece in pieces), join([piece.batch for piece in pieces]))
         apart: LossTotals = {}
         together = objective.loss_of(step, whole, join_outputs(outputs))
