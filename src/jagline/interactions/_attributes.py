@@ -21,7 +21,7 @@ from jagline.features._side_table import SideTable, read_whole
 from jagline.features._spelling import as_lists
 from jagline.features.kinds import KINDS, Bucketed, Category, Field, IdField, NumberId, Time, Vector
 from jagline.features.kinds._field import from_json
-from jagline.formats import Chunk, input_files
+from jagline.formats import BadRows, Chunk, input_files
 from jagline.formats._keys import KeyIndex, hash_integers, hash_text
 from jagline.formats._roles import ITEM, Role, is_position
 from jagline.interactions._catalog import Spellings
@@ -230,19 +230,23 @@ def _read(path: Any, role: Role, inputs: LogOptions, spellings: Spellings) -> tu
         if is_position(inputs.category_column) or any(are_categories):
             whole = read_whole(listed_items(replace(inputs, items=path), spellings).table)
             return replace(whole, file=str(path)), Category(name="id", spelling=spelling)
-    whole = read_whole(path, names)
+    whole = read_whole(path, names, skip_bad_rows=inputs.skip_bad_rows)
+    whole = replace(whole, bad_rows=BadRows(skip=inputs.skip_bad_rows))  # a cell that is skipped is missing
     key = whole.find(*names) or whole.require(names[0], remedy="Give its column of ids the name that it has in the log")
     return whole, Category(name=key, spelling=spelling)
 
 
 def _readings(whole: Chunk, name: str) -> list[tuple[Field, pa.Array]]:
-    """The column as `ctr` would read it. Numbers among which there are words count as ids."""
+    """The column as `ctr` would read it. Whole numbers among which there are words may be codes, such as sizes."""
     sample = ColumnSample.of(whole, name)
     guesses = (kind.guess(sample) for kind in sorted(KINDS.values(), key=lambda kind: kind.precedence))
     fields = next(filter(None, guesses)) if len(sample.cells) else [Category.named(sample)]
     try:
         return [(each, _parsed(each, whole, name)) for each in (fields[:1] if isinstance(fields[0], Time) else fields)]
-    except JaglineError:
+    except JaglineError as error:
+        if sample.fractions:
+            raise
+        say(f"warning: {name} is read as ids, and not as numbers or dates. {error}")
         return [(ids := Category.named(sample), _parsed(ids, whole, name))]
 
 

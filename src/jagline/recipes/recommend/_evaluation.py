@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 import jagline as jl
 from jagline.interactions._windows import hits_in, users_of
@@ -22,12 +24,13 @@ from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say, say_progress
 
 ORDER, RANKER = "order.json", "ranker"
-_MOST_VALIDATED = 10_000
+_MOST_USERS = 10_000  # for the choice of the order, and for the report; they are in random order
 
 
 def funnel_scores(scorer: Any, requests: Any, order: str, top: int) -> dict[str, Any]:
     """Means over the users. A relevant item that could not have been recommended counts as a miss."""
     funnel, found, ndcg, recall = requests.funnel, defaultdict(list), f"ndcg@{top}", f"recall@{top}"
+    say_progress(f"scoring the ranker and each source for {len(requests.store):,} users")
     is_shown, order = np.zeros(funnel.width, bool), funnel.usable(order)
     for users, candidates in funnel.in_parts(requests.store.batches(), top):
         pairs, relevant = candidates.pairs, users["relevant"].value_lengths().to_numpy()
@@ -61,9 +64,8 @@ def _ends(name: str, estimate: Any) -> dict[str, float]:
 
 def choose_order(run: jl.Run, model: Any, device: str) -> None:
     """Record in the run whether the ranker or a single source is to order the candidates."""
-    say_progress("comparing the ranker with each source")
     task: Any = (scorer := Scorer(run, Scoring(device=device, checkpoint="best"), model)).task
-    users = MemoryStore(users_of(task.events.between(*(window := task.record["validation"])))[:_MOST_VALIDATED])
+    users = MemoryStore(users_of(task.events.between(*(window := task.record["validation"])))[:_MOST_USERS])
     scores = _by_order(funnel_scores(scorer, task.window(task.events, window, users), RANKER, 10))
     best = max(list(scores)[1:], key=scores.__getitem__)
     order = RANKER if scores[RANKER] > scores[best] else best
@@ -98,7 +100,9 @@ def _by_order(scores: dict[str, Any]) -> dict[str, Any]:
 
 def panels(sample: Sample) -> Iterator[Panel]:
     task: Any = (scorer := Scorer(sample.run, Scoring(device=sample.device), sample.model)).task
-    valid, test = read_order(sample.run)["scores"], task.evaluate(scorer, task.encoded(sample.store))
+    some = MemoryStore(pa.Table.from_batches(sample.store.batches())[:_MOST_USERS])
+    requests = replace(task.encoded(sample.store), store=some)
+    valid, test = read_order(sample.run)["scores"], funnel_scores(scorer, requests, task.order, 10)
     for name in valid:
         test |= _ends(f"{name}_ndcg@10", test[f"{name}_ndcg@10"])
 
@@ -109,7 +113,7 @@ def panels(sample: Sample) -> Iterator[Panel]:
     columns = ["ndcg@10", "95% from", "to", "recall@10"]
     yield Table(
         title="The ranker, and each source alone",
-        note=f"Validation chose `{task.order}` to order the lists. Each window is scored as of its own start.",
+        note=f"On {len(some):,} users. Validation chose `{task.order}` to order the lists.",
         columns=["order", *columns, "ndcg@10 on validation"],
         rows=[[name, *cells(name), round(score, 4)] for name, score in valid.items()],
     )

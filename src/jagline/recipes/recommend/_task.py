@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,8 @@ class RecommendTask(Task[LogAndRequests, Options]):
             Attributes.load(run.path / TABLES / "items"),
             read_order(run, scoring.checkpoint)["order"],
         )
-        how = preprocessor._training_inputs, preprocessor.vocabulary.spellings
+        inputs = replace(preprocessor._training_inputs, skip_bad_rows=scoring.skip_bad_rows)
+        how = inputs, preprocessor.vocabulary.spellings
         self.events = Events.of(preprocessor._users) if preprocessor._users else None
         self.tables_id = self.record["tables"] if scoring.users is scoring.items is None else None
         if scoring.users is not None:
@@ -98,7 +99,7 @@ class RecommendTask(Task[LogAndRequests, Options]):
         if scoring.items is not None and self.items.report("items", snapshot.catalog.keys) and scoring.allow is None:
             say("items that --items lacks can still be recommended; to prevent that, give the table to --allow too")
         if scoring.allow is not None:
-            self._listed = read_allowed(scoring.allow, snapshot.all_items, how[0])
+            self._listed = read_allowed(scoring.allow, snapshot.all_items, inputs)
         self.served = self._funnel(snapshot, self.events)
 
     def setup(self, splits: Splits, data: Data) -> Setup:
