@@ -111,6 +111,8 @@ def test_a_chain_ends_with_all_learnt_and_then_stands_still(monday, tmp_path, ca
     again = trained(tmp_path, recipe, "again", day, tuesday, steps=None, patience=2)
     scorers = [jl.load(run)._scorer for run in (monday, tuesday, again)]
     assert [each.task.learnt_share(each.encode(whole, labelled=True)) for each in scorers] == [0, 0.5, 1]
+    task = scorers[-1].task  # an export tells the same by these keys
+    assert np.isin(task._keys_of(scorers[-1].encode(whole, labelled=True)).keys, task._learnt_keys()[0].keys).all()
 
     idle = trained(tmp_path, recipe, "idle", MONDAY, again)
     assert "nothing new to learn" in capsys.readouterr().err and idle.settings["lineage"][-1]["before"] == {}

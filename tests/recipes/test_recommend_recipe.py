@@ -15,7 +15,10 @@ from shop_logs import KINDS, START, WEEK, WEEKS, kind_of, launched, region_of, s
 
 import jagline as jl
 from jagline.interactions._attributes import Attributes
-from jagline.interactions._windows import users_of
+from jagline.interactions._catalog import Catalog, Spellings
+from jagline.interactions._lists import Lists
+from jagline.interactions._windows import Events, users_of
+from jagline.recipes.recommend._sources import Snapshot
 
 EVENTS, USERS, ITEMS = shop()
 USERS["born"] = START - pd.to_timedelta(USERS.age * 365 + USERS.index, unit="D")
@@ -223,6 +226,15 @@ def test_an_export_serves_without_torch_and_holds_no_more_of_a_user_than_the_mod
     assert jl.load(served).evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
 
 
+def test_an_item_that_one_user_took_does_not_lead_to_their_other_items():
+    histories = Lists.joined([np.array(items) for items in ([0, 1, 2], [0, 1], [1, 0])])
+    catalog = Catalog.of_ids(pa.array(["a", "b", "rare"]), Spellings())
+    events = Events(np.arange(3, dtype=np.uint64), histories, np.arange(7.0), catalog)
+    matrices = Snapshot.learn(events, Attributes(), Attributes(), 7).matrices
+    for name in ("similar", "next"):
+        assert {*matrices[name].rows, *matrices[name].columns} == {0, 1}
+
+
 def test_a_continued_run_has_the_events_of_both_and_can_be_compared(folder, command):
     last, out = folder / "last.csv", folder / "continued"
     result = command(
@@ -266,7 +278,10 @@ def test_a_run_that_stopped_before_it_chose_the_order_is_unfinished(folder, monk
 def test_a_late_event_among_later_ones_is_not_scored(folder, model, command):
     later = LAST.assign(time=LAST.time + 2 * WEEK)
     pd.concat([LAST[:1], later]).to_csv(folder / "late.csv", index=False)  # which is late for `run` alone
-    assert model.evaluate(folder / "late.csv") == pytest.approx(model.evaluate(later))
+    assert model.evaluate(folder / "late.csv") == pytest.approx(wanted := model.evaluate(later))
+    compared = command("compare", folder / "earlier", folder / "run", folder / "late.csv", "--json").json
+    before = jl.load(folder / "earlier").evaluate(later)
+    assert (compared["old"], compared["new"]) == pytest.approx((before["ndcg@10"], wanted["ndcg@10"]))
 
 
 @pytest.mark.parametrize(

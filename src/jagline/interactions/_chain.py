@@ -115,10 +115,11 @@ class LogChain:
 
 def events_of(rows: HistoryRows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """In parts: a hash of each row's event, and its time or else 0."""
-    if not rows.from_log:
+    if "user" not in rows.histories.store.schema:  # labelled rows, other than din's pairs from a log
         yield _row_keys(rows), np.zeros(len(rows.store))
         return
     for batch in in_parts(rows.store):
+        batch = batch if rows.from_log else batch.filter(batch["label"].to_numpy() > 0)
         numbers, owners = np.unique(batch["history"].to_numpy(), return_inverse=True)
         keys, times = _events_in(rows.histories, given := rows.histories.take(numbers))
         places = Lists.from_arrow(given["items"]).starts[owners] + batch["position"].to_numpy()

@@ -30,7 +30,6 @@ _MOST_USERS = 10_000  # for the choice of the order, and for the report; they ar
 def funnel_scores(scorer: Any, requests: Any, order: str, top: int) -> dict[str, Any]:
     """Means over the users. A relevant item that could not have been recommended counts as a miss."""
     funnel, found, ndcg, recall = requests.funnel, defaultdict(list), f"ndcg@{top}", f"recall@{top}"
-    say_progress(f"scoring the ranker and each source for {len(requests.store):,} users")
     is_shown, order = np.zeros(funnel.width, bool), funnel.usable(order)
     for users, candidates in funnel.in_parts(requests.store.batches(), top):
         pairs, relevant = candidates.pairs, users["relevant"].value_lengths().to_numpy()
@@ -66,6 +65,7 @@ def choose_order(run: jl.Run, model: Any, device: str) -> None:
     """Record in the run whether the ranker or a single source is to order the candidates."""
     task: Any = (scorer := Scorer(run, Scoring(device=device, checkpoint="best"), model)).task
     users = MemoryStore(users_of(task.events.between(*(window := task.record["validation"])))[:_MOST_USERS])
+    say_progress(f"comparing the ranker with each source, on {len(users):,} users")
     scores = _by_order(funnel_scores(scorer, task.window(task.events, window, users), RANKER, 10))
     best = max(list(scores)[1:], key=scores.__getitem__)
     order = RANKER if scores[RANKER] > scores[best] else best

@@ -130,7 +130,7 @@ class SimilarItems(CandidateSource):
 
 
 class NextItems(CandidateSource):
-    """What others took just after, or just before, the user's latest items. It reaches rare items too."""
+    """What others took just after, or just before, the user's latest items. It reaches uncommon items too."""
 
     name, count, by_item = "next", 30, True
     _STEPS, _NEIGHBOURS, _LATEST = np.array([1, 2, 3, 4, 5, -1, -2, -3]), 50, 30
@@ -258,7 +258,9 @@ class Snapshot:
         is_shared = np.bincount(past.pairs.columns) >= _FEWEST_TAKERS
         for source in SOURCES:
             if (matrix := source.learn(past, snapshot)) is not None:
-                snapshot.matrices[source.name] = matrix.where(is_shared[matrix.rows]) if source.by_item else matrix
+                if source.by_item:
+                    matrix = matrix.where(is_shared[matrix.rows] & is_shared[matrix.columns])
+                snapshot.matrices[source.name] = matrix
         return snapshot
 
     @cached_property

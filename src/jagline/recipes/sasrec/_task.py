@@ -30,7 +30,7 @@ from jagline.recipes.sasrec._batches import EVERY, Queries, TrainingBatches, win
 from jagline.recipes.sasrec._cpu_loss import MASKED_LOGIT
 from jagline.recipes.sasrec._model import Candidates, NextItemModel, loss
 from jagline.recipes.sasrec._options import Options
-from jagline.util._messages import say, say_progress
+from jagline.util._messages import say
 
 _PAIRS_IN_AN_ENTRY = 6
 _ENTRIES_AT_ONCE = 1 << 16  # history entries in a batch, when scoring
@@ -108,7 +108,6 @@ class NextItemTask(RecommendingTask[TimedHistories, Options]):
         )
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
-        say_progress(f"ranking {len(self.candidates):,} items for each of {len(encoded.store):,} targets")
         ranks, count, top = scorer.outputs(encoded)["rank"].numpy(), len(encoded.store), self.scoring.top
         if missed := int((ranks == 0).sum()):
             causes = ["unknown items", *(["left out by --allow"] if self.scoring.allow is not None else [])]
