@@ -33,11 +33,7 @@ def fixed(tmp_path_factory):
     return jl.write(tmp_path_factory.mktemp("data") / "fixed", ({"ids": row, "label": row[0] % 2} for row in ids))
 
 
-def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path, fixed, monkeypatch):
-    # Inductor's vectorised headers take the C++ compiler most of a minute.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
-    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
+def test_a_compiled_job_equals_an_eager_one_and_is_exact_on_two_workers(tmp_path, fixed):
     options = OPTIONS | {"exact": True, "slices": 2}
     eager = jl.fit(Traced(as_if_compiled=True), BCE, fixed, out=tmp_path / "eager", **options)
     one = jl.fit(Traced(), BCE, fixed, out=tmp_path / "one", compile=True, **options)

@@ -24,7 +24,7 @@ from jagline.remote._objects import as_url, files_under, locate, stat
 from jagline.runs._checkpoints import Checkpoint, Checkpoints
 from jagline.runs._layout import CHECKPOINTS, FROZEN, LOGS, WEIGHTS, Progress, step_name
 from jagline.runs._run import Run, weights_file
-from jagline.runs._storage import LocalStorage, RunStorage, claimed_run
+from jagline.runs._storage import RunStorage, claimed_run
 from jagline.runs._trackers import check_tracker
 from jagline.runs._weights import is_extra_state, load_weights
 from jagline.tables._embedding import local_tensors, split_tables
@@ -241,9 +241,8 @@ def load_final_state(job: Job, run: Path, last: Path, *, trained_here: bool) -> 
     progress = checkpoint.progress
     step = progress.best.step if progress.best else progress.step
     epoch = int(progress.epochs) if step == progress.step else job.train.position(step)[0]
-    _progress.after_fit.update(
-        dict.fromkeys(job.model.modules(), _progress.Position(step, epoch, progress.total_steps))
-    )
+    position = _progress.Position(step, epoch, progress.total_steps)
+    _progress.after_fit.update(dict.fromkeys(job.model.modules(), position))
     if not trained_here:
         parts, device = checkpoint.parts(), next(iter(local_tensors(job.model)), torch.empty(0)).device
         restore(job.reach(), parts.get("objects", {}), device)
@@ -325,7 +324,7 @@ class _SharedFolder:
     def __init__(self, world: Group, out: PathLike, cleanup: ExitStack) -> None:
         place = locate(out)
         self._url = place if world.rank and isinstance(place, str) else None
-        self.storage: RunStorage = LocalStorage(Path(cleanup.enter_context(temporary_folder()) if self._url else place))
+        self.storage = RunStorage(Path(cleanup.enter_context(temporary_folder()) if self._url else place))
 
         def claim() -> None:
             self.storage = cleanup.enter_context(claimed_run(place))
