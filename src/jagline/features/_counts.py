@@ -30,8 +30,8 @@ from jagline.util._files import explaining_os_errors
 _FOLDS = 10
 LEAST_ROWS = 3  # of a person's key that a model is told of, since the mean label of one row is that row's own
 _NAME_OF_PERSON = re.compile(
-    r"(^(uid|ip|phone)|user|customer|visitor|member|reviewer|client|account|student|patient|person|player|buyer"
-    r"|subscriber|employee|viewer|email|cookie|session|device(?=id|ip))"
+    r"(^(uid|ip|phone)|user|customer|visitor|member|reviewer|client|account|student|person|player|buyer"
+    r"|(?<!in)(?<!out)patient|subscriber|employee|viewer|email|cookie|session|device(?=id|ip))"
     r"(id|ip|idx|key|name|no|nbr|num|number|hash|uuid|address)?$"
 )
 _MOST_KEYS, _MOST_SUMS, _MOST_INPUTS = 1 << 22, 1 << 24, 1024  # a key has room for 512 terms
