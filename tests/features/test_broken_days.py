@@ -73,3 +73,10 @@ def test_half_of_few_clicks_lost_in_a_large_log_is_broken():
 def test_a_column_that_is_new_every_day_is_refused_once_if_the_rows_have_no_order():
     tuesday = Features.fit(day(0).sample(frac=1, random_state=0)).grow(day(1), accept="shifted")
     assert "known session" in tuesday.changes["broken"][0] and "broken" not in tuesday.grow(day(2)).changes
+
+
+def test_a_file_that_holds_its_day_twice_is_named(monday, capsys):
+    monday.grow(pd.concat([day(1, 300), day(1, 300)[:100]]))
+    assert "comes twice" not in capsys.readouterr().err
+    monday.grow(pd.concat([day(1, 300)] * 2))
+    assert "comes twice" in capsys.readouterr().err

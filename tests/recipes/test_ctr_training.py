@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import jagline as jl
 from jagline.features import Features
-from jagline.recipes.ctr import _evaluation, _report, _training
+from jagline.recipes.ctr import _report, _training
 
 SMALL = {"hidden": "16", "dim": 8}
 
@@ -132,10 +132,11 @@ def test_the_split_by_time_keeps_later_rows_out_of_training(full, train, capsys)
     assert "150 of the 1,500 rows, the latest from 2024-05-18" in capsys.readouterr().err
 
 
-def test_rows_are_grouped_by_their_user_before_their_session():
-    rows = [{"session_id": f"s{n}", "user_id": f"u{n % 3}", "click": n % 2} for n in range(20)]
-    features = Features.fit(rows)
-    assert features.fields[_evaluation.user_field(features)] == "user_id"
+def test_rows_are_grouped_by_their_user_even_a_new_one_before_their_session(train, command, tmp_path):
+    rows = pd.DataFrame({"session_id": np.arange(200), "user_id": np.arange(200) % 20, "click": np.arange(200) % 3 > 0})
+    run = train(rows, steps=1, model="wide")
+    rows.assign(user_id=(rows["user_id"] + 10).mask(rows.index < 3)).to_csv(tmp_path / "later.csv", index=False)
+    assert command("compare", run.path, run.path, tmp_path / "later.csv", "--json").json["groups"] == 20 + 3
 
 
 def test_a_job_with_every_input_passes_verify(command, full):

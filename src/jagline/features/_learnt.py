@@ -32,6 +32,7 @@ ROW_KEYS = "row-keys.safetensors"  # in a store of labelled rows, and in a run
 _VERSION, _SEED = 1, 0x6C726E74
 _MOST_ROWS, _MOST_IN_A_CHAIN = 1 << 17, 1 << 20
 _DEVIATIONS = 4.5  # by which the rows in common must exceed chance
+_FEWEST_DOUBLED = 100
 _FEWEST_DISTINCT = 8  # fewer kinds of rows may come in the same numbers by chance
 # The share of rows that may repeat in ordinary logs. Without times, a user who does the same again makes an equal row.
 _USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1
@@ -83,6 +84,11 @@ class RowKeys:
 
     def up_to(self, bound: np.uint64) -> Self:
         return self.where(self.keys <= bound, min(bound, self.bound))
+
+    def are_doubled(self) -> bool:
+        """Whether the rows are of many kinds, and nearly all of these come an even number of times."""
+        counts = np.unique(hash_integers(self.keys, self.times.view(np.uint64)), return_counts=True)[1]
+        return len(counts) >= _FEWEST_DOUBLED and bool((counts % 2 == 0).mean() > 0.9)
 
     def share_in(self, other: Self) -> float:
         """The share of these rows that are `other`'s own, and not just equal to some by chance."""

@@ -189,6 +189,8 @@ def pack(
         raise ShareDone
     if source.labelled:
         save_keys(out / ROW_KEYS, [carrying.own.keys(), carrying.added.keys()])
+    if settle and carrying.own.keys().are_doubled():
+        say(f"warning: nearly every row of {source.name} comes twice, and is learnt twice; check what wrote them")
     for warning in check.warnings() if settle else ():
         say(f"warning: {warning}")
     return Packed(encoder, store, check)

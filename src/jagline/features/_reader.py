@@ -28,7 +28,7 @@ from jagline.formats._roles import INDEX, ROW_ID
 from jagline.formats._sparse import sparse_format
 from jagline.util._errors import JaglineError
 
-PASSED_ON = ("weight", "group", "time", "id", "by")
+PASSED_ON = ("weight", "group", "time", "id", "by", "user")
 BLOCK_BYTES = 8 << 20
 _BYTES_IN_A_CELL = 8  # roughly
 _LATE_KEY = "for a new model, name a key that the first rows lack with --categorical or --numeric"
@@ -114,6 +114,8 @@ class RowReader:
             for chunk in self._checked(self._chunks(file, source), source):
                 columns = self._passed_on(chunk, source)
                 columns |= self._fields(chunk, {each.join: each.find(chunk) for each in matches})
+                if source.labelled and self.schema.user is not None and hasattr(source.options, "by"):  # in `eval`
+                    columns["user"] = _user_numbers(np.asarray(columns[str(self.schema.user)]))
                 has_id = not source.labelled and ROW_ID.find(chunk) is not None if has_id is None else has_id
                 if has_id:
                     columns["id"] = chunk.text(ROW_ID.find(chunk) or _present(chunk, "id"))
@@ -238,6 +240,11 @@ class RowReader:
 def label_matrix(rows: pa.RecordBatch) -> np.ndarray:
     """[rows, labels]"""
     return flat(rows["label"]).to_numpy().reshape(len(rows), getattr(rows["label"].type, "list_size", 1))
+
+
+def _user_numbers(keys: np.ndarray) -> np.ndarray:
+    """They tell new users apart too, for a score's interval. As in table rows, 0 is missing and ids lie far above."""
+    return np.where(keys == 0, 0, keys % (1 << 30) + (1 << 30)).astype(np.int32)
 
 
 def _weights(chunk: Chunk, name: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from jagline.features.kinds import KINDS, Category, Field, History, IdField, Num
 from jagline.formats._chunk import BadRows, Chunk, column_key
 from jagline.formats._query_files import QUERY_ID, SUFFIX
 from jagline.formats._raw_input import Source
-from jagline.formats._roles import LABEL, ROW_ID
+from jagline.formats._roles import LABEL, ROW_ID, USER
 from jagline.formats._tables import read_table
 from jagline.util._errors import JaglineError
 from jagline.util._option_set import flag
@@ -94,6 +94,12 @@ class Schema:
         """For each field, the number of the one whose rows and ids it uses: its own, or for a history its item's."""
         items = {each.name: number for number, each in enumerate(self.indexed) if isinstance(each, IdField)}
         return [items[each.item] if isinstance(each, History) else number for number, each in enumerate(self.fields)]
+
+    @cached_property
+    def user(self) -> int | None:
+        """The field of the rows' user. `USER.names` are in order of preference, so a session comes last."""
+        fields = {column_key(each.name): n for n, each in enumerate(self.fields) if isinstance(each, Category)}
+        return next((fields[key] for key in map(column_key, USER.names) if key in fields), None)
 
     def describe(self) -> list[str]:
         """What was made of each column, and how to correct it."""

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from jagline.features import Features
 from jagline.features._targets import Target
-from jagline.features.kinds import Category, IdField, Slot
+from jagline.features.kinds import IdField, Slot
 from jagline.formats._chunk import column_key
-from jagline.formats._roles import USER
 from jagline.pipeline._task import as_arrays
 from jagline.util._blocks import BLOCK_ROWS, GrowingArray, Places, blocks, narrowed
 from jagline.util._errors import JaglineError
@@ -86,10 +85,9 @@ def table_rows(features: Features, arrays: Mapping[str, Any], field: int) -> np.
     return rows
 
 
-def user_field(features: Features) -> int | None:
-    """`USER.names` are in order of preference, so a session serves only where there is no user."""
-    fields = {column_key(each.name): n for n, each in enumerate(features._schema.fields) if isinstance(each, Category)}
-    return next((fields[key] for key in map(column_key, USER.names) if key in fields), None)
+def user_rows(features: Features, arrays: Mapping[str, Any]) -> np.ndarray:
+    """For `as_users`. Rows that were packed earlier have only their users' table rows."""
+    return arrays["user"] if "user" in arrays else table_rows(features, arrays, features._schema.user or 0)
 
 
 def as_users(features: Features, rows: np.ndarray) -> np.ndarray:

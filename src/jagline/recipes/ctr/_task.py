@@ -31,7 +31,7 @@ from jagline.pipeline._streams import RawRows
 from jagline.pipeline._task import Encoded, as_arrays
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._features import FeaturePreprocessor, are_training_files
-from jagline.recipes.ctr._evaluation import as_table, as_users, joined, scores_by, stored_field, table_rows, user_field
+from jagline.recipes.ctr._evaluation import as_table, as_users, joined, scores_by, stored_field, table_rows, user_rows
 from jagline.recipes.ctr._options import Options, revision_of, unnamed_class_error
 from jagline.recipes.ctr._ranking import pooled_columns, rank_scores
 from jagline.recipes.ctr._statistics import held_out_keys, statistics_of
@@ -124,10 +124,10 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         return encoder.unknown_shares(sum(map(encoder.count_unknown, store.batches())), len(store))  # type: ignore[arg-type]
 
     def _users(self, store: jl.Store | MemoryStore) -> np.ndarray | None:
-        if (field := user_field(self.features)) is None:
+        if self.features._schema.user is None:
             return None
-        batches = store.batches(["index"] if self.features.layout.one_per_field else ["index", "field"])
-        rows = [table_rows(self.features, as_arrays(batch), field) for batch in batches]
+        batches = store.batches([name for name in ("index", "field", "user") if name in store.schema])
+        rows = [user_rows(self.features, as_arrays(batch)) for batch in batches]
         return as_users(self.features, np.concatenate(rows))
 
     def entries(self, rows: pa.RecordBatch) -> np.ndarray:
@@ -168,7 +168,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
 
     def evaluate(self, scorer: Scorer, encoded: Encoded) -> dict[str, Any]:
         """The rows go by once. Of each, only what the metrics need is kept, by worker 0."""
-        features, by, user = self.features, self.scoring.by, user_field(self.features)
+        features, by, user = self.features, self.scoring.by, self.features._schema.user
         by_field = cache(partial(stored_field, features, by))
 
         def kept(rows: pa.RecordBatch, logits: Any) -> pa.Table:
@@ -176,7 +176,7 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
             columns = features.target._condensed(np.asarray(logits), arrays["label"])
             columns |= {name: arrays[name] for name in ("weight", "group") if name in arrays}
             if user is not None and "group" not in arrays:
-                columns["user"] = table_rows(features, arrays, user)
+                columns["user"] = user_rows(features, arrays)
             if by is not None:
                 has_cells = "by" in rows.schema.names
                 columns["by"] = rows["by"] if has_cells else table_rows(features, arrays, by_field().field)
