@@ -53,8 +53,7 @@ def test_the_status_says_whether_the_new_model_is_worse(folder, command):
         assert worse["low"] < worse["new"] - worse["old"] < worse["high"] == pytest.approx(-better["low"])
         assert (worse["worse"], better["worse"], worse["rows"]) == (True, False, 500)
     assert worse["metric"] == "logloss"
-    known = rows["user_id"].isin(pd.read_csv("train.csv")["user_id"])
-    assert worse["groups"] == rows["user_id"][known].nunique() + (~known).sum()
+    assert worse["groups"] == rows["user_id"].nunique()
     same = command("compare", "good", "good", "next.csv", "--json").json
     assert (same["metric"], same["low"], same["high"], same["worse"]) == ("auc", 0, 0, False)
 
