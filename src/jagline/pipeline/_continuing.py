@@ -237,7 +237,7 @@ def refuse_bad_rows(changes: Mapping[str, Any], chain: Sequence[Mapping[str, Any
         found["repeated"] = (
             f"the chain has already learnt {repeated['share']:.0%} of these rows"
             + (f", the most in {by}" if by else ""),
-            "Give only the new rows or, to learn these twice,",
+            "Give only the new rows, or continue from the last run that had none of them; or, to learn them twice,",
         )
     elif share := changes.get("learnt_validation"):
         found["repeated"] = (
