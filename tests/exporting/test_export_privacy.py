@@ -71,7 +71,7 @@ def test_histories_are_left_out_and_a_user_alone_is_refused(recipe, log, command
     )
 
 
-@pytest.mark.parametrize(("recipe", "columns"), [("sasrec", ["user", "item", "time"])])
+@pytest.mark.parametrize(("recipe", "columns"), [("sasrec", ["user", "item", "time"]), ("din", ["user", "item"])])
 def test_an_export_without_histories_still_knows_the_events_that_it_has_learnt(recipe, columns, tmp_path):
     rng = np.random.default_rng(0)
     events = pd.DataFrame({"user": rng.integers(400, size=8000), "item": rng.integers(300, size=8000)})

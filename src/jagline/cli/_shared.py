@@ -96,7 +96,7 @@ def own_process() -> None:
 
 def spare_imports(recipe: Recipe, *, trains: bool = False) -> None:
     """Keep libraries from importing what a shipped recipe does not use. A user's own recipe may use anything."""
-    if not (_owns_process and all(str(part).startswith("jagline.") for part in recipe._parts.values() if part)):
+    if not (_owns_process and recipe._is_shipped):
         return
     if "pandas" not in sys.modules:
         _hide_pandas_from_arrow()

@@ -29,7 +29,9 @@ from jagline.exporting._folder import OPSET
 from jagline.exporting._form import OnnxForm, Port, feed_for, onnxruntime, open_session
 from jagline.exporting._int8 import store_rounded
 from jagline.exporting._one_file import needs_second_file
+from jagline.loading import _progress
 from jagline.loading._ragged import Ragged, exporting_longest
+from jagline.training._predict import position_of
 from jagline.util._errors import JaglineError, import_extra
 
 TRACED_LENGTHS = (6, 2, 4)  # tracing would fix an axis of size 0 or 1
@@ -106,8 +108,11 @@ def _cases_of(form: OnnxForm, model: nn.Module) -> Iterator[Case]:
 
 @contextmanager
 def exporting(model: nn.Module) -> Iterator[nn.Module]:
-    """The model in evaluation mode, or a copy on the CPU if it is elsewhere. Afterwards its parts have their modes."""
-    with _ONE_EXPORT_AT_A_TIME:
+    """The model in evaluation mode, or a copy on the CPU if it is elsewhere. Afterwards its parts have their modes.
+
+    In the block, `jl.progress()` gives the step of the model's weights.
+    """
+    with _ONE_EXPORT_AT_A_TIME, _progress.at(*position_of(model)):
         tensors = (*model.parameters(), *model.buffers())
         if moved := {id(tensor): _on_cpu(tensor) for tensor in tensors if not tensor.is_cpu}:
             model = copy.deepcopy(model, moved)

@@ -30,7 +30,6 @@ from jagline.exporting._exporter import TRACED_LENGTHS, Case, check, described, 
 from jagline.exporting._folder import MODEL, WEIGHTS
 from jagline.exporting._form import OnnxForm, Port
 from jagline.exporting._int8 import rounded_tables
-from jagline.loading import _progress
 from jagline.loading._ragged import Ragged
 from jagline.tables._embedding import split_tables
 from jagline.training._losses import Forward
@@ -51,8 +50,7 @@ def write_model(
     example = with_tensors(example, {name: x.tensor.detach().cpu() for name, x in leaves_of(example, "input").items()})
     _refuse_unsuitable(model, example)
     forward = forward or (lambda model, batch: model(batch))
-    position = _progress.at(*_progress.after_fit.get(model, _progress.current.position))  # as `predict` has it
-    with position, exporting(model) as model, rounded_tables(model, tables, lambda: forward(model, example)) as cost:
+    with exporting(model) as model, rounded_tables(model, tables, lambda: forward(model, example)) as cost:
         description = _OwnModel(model, forward, example).write(folder)
     return description | {"check": description["check"] | cost}
 

@@ -158,6 +158,10 @@ class Recipe:
         parts |= {"generate": generate, "export": export}
         return cls(name, summary, Options, Scoring, continues, parts)
 
+    @property
+    def _is_shipped(self) -> bool:
+        return all(str(part).startswith("jagline.") for part in self._parts.values() if part)
+
 
 def recipe_names() -> list[str]:
     return sorted({*_SHIPPED, *entry_points(group=_GROUP).names})

@@ -6,6 +6,7 @@ An export can be scored without torch, so whatever needs torch is imported where
 from __future__ import annotations
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -29,7 +30,7 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.loading._prefetch import prefetched
 from jagline.pipeline._evaluation import MOST_LEARNT, evaluation
 from jagline.pipeline._packing import Packer
-from jagline.pipeline._recipe import recipe_of
+from jagline.pipeline._recipe import names_code, recipe_of
 from jagline.pipeline._run_records import own_test_split, training_columns
 from jagline.pipeline._sketch import SKETCHES, sketched_share
 from jagline.pipeline._streams import RawRows, StoredRows
@@ -50,6 +51,7 @@ T = TypeVar("T")
 
 _MOST_KEY_SETS = 100
 _TRIM_SECONDS = 2
+_ONE_POSITION = threading.RLock()  # all threads see the same `jl.progress()`
 
 
 class Scorer:
@@ -314,6 +316,7 @@ class Scorer:
         """Split tables are left to a team's workers. In one process they stay in the file, which is mapped."""
         import torch
 
+        from jagline.loading._progress import Position, after_fit
         from jagline.runs._weights import load_weights, map_split_tables
         from jagline.tables._embedding import splitting_tables
 
@@ -324,6 +327,9 @@ class Scorer:
         with torch.random.fork_rng([]), splitting_tables(split):
             model = self.task.build_model()
         load_weights(model, self._weights)
+        if not self._recipe._is_shipped or names_code("model", getattr(self._scoring, "model", None)):
+            step = self.run._step_of(self._scoring.checkpoint)  # for a model that reads `jl.progress()`
+            after_fit[model] = Position(step, int(self.run._epochs_at(step)), self.run._summary.get("total_steps", 1))
         if self._team.size == 1:
             map_split_tables(model, self._weights)
         self._check_not_replaced()
@@ -425,8 +431,10 @@ def _call(model: nn.Module, device: torch.device, batch: Any) -> Any:
     import torch
 
     from jagline.loading._batches import map_tensors, to_device
+    from jagline.loading._progress import after_fit, at
 
-    with torch.no_grad():
+    position = after_fit.get(model)
+    with torch.no_grad(), _ONE_POSITION if position else nullcontext(), at(*position) if position else nullcontext():
         return map_tensors(model(to_device(batch, device)), torch.Tensor.cpu)
 
 
