@@ -202,7 +202,7 @@ def test_a_weight_that_the_forward_pass_changes_is_refused_on_slices_and_left_as
         torch.manual_seed(0)
         return perceptron(WithMomentum())
 
-    with pytest.raises(jl.JaglineError, match="cannot be cut into slices"):
+    with pytest.raises(jl.JaglineError, match="cannot be cut into slices.*weight.* changes in the forward pass.* hook"):
         by_fit(tmp_path, model := build(), slices=2)
     assert distance(model, build()) == 0
     assert distance(by_fit(tmp_path, model), by_hand(build())) < 1e-6
