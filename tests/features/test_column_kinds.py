@@ -226,3 +226,9 @@ def test_a_point_is_not_guessed_to_mean_another_thing_than_in_training(tmp_path,
     Features.fit(tmp_path / "first.csv", label="y", task="regression").save(tmp_path / "saved")
     with pytest.raises(jl.JaglineError, match=f"{column} is '1.234', whose point was a decimal mark"):
         Features.load(tmp_path / "saved").encode(tmp_path / "later.csv")
+
+
+def test_a_spreadsheet_s_days_are_not_read_as_seconds_after_training_on_dates():
+    features = Features.fit([{"date": f"2024-05-{day:02}", "click": day % 2} for day in range(1, 20)])
+    with pytest.raises(jl.JaglineError, match="date is '45413', which is not a time like those of the first rows"):
+        features.batch([{"date": 45413}])

@@ -26,7 +26,7 @@ _UNITS = (1.0, 1e3, 1e6, 1e9)  # of counts since 1970, in a second
 _RECENT = (631_152_000, 2_524_608_000)  # the years 1990 and 2050
 _YEARS = (-30_610_224_000, 253_402_214_400)  # about those of four digits
 _DATES_TRIED = 32
-_DIGIT_DATES = (19_900_101, 20_501_231)
+_DIGIT_DATES, _SERIAL_DATES = (19_900_101, 20_501_231), (32_874, 54_789)  # the same years
 
 _NAME_OF_TIME = re.compile(
     r".*(time|timestamp|(?<!candi)date|createdat)(s|sec|ms|us|ns|utc)?|ts|dt|ds|day|hour|created"
@@ -171,6 +171,8 @@ class TimeFormat:
                 seconds[inside] = numbers[inside] / unit
         if self.calendar and self.unit is not None:  # such as 20240520, where the first rows had counts
             seconds[(numbers >= _DIGIT_DATES[0]) & (numbers <= _DIGIT_DATES[1])] = np.nan
+            if not self.serial:  # a spreadsheet's days would be a morning in 1970
+                seconds[(numbers >= _SERIAL_DATES[0]) & (numbers < _SERIAL_DATES[1])] = np.nan
         return seconds
 
     def of_date(self, text: str) -> float:
