@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
 
@@ -17,7 +18,7 @@ import jagline as jl
 from jagline.interactions._attributes import Attributes
 from jagline.interactions._catalog import Catalog, Spellings
 from jagline.interactions._lists import Lists
-from jagline.interactions._windows import Events, users_of
+from jagline.interactions._windows import Events, chosen_horizon, users_of
 from jagline.recipes.recommend._sources import Snapshot
 
 EVENTS, USERS, ITEMS = shop()
@@ -273,6 +274,26 @@ def test_a_run_that_stopped_before_it_chose_the_order_is_unfinished(folder, monk
         with pytest.raises(jl.JaglineError, match=r"unfinished.*same training command again"):
             use(folder / "stopped")
     assert len(jl.load(train(folder, "stopped", EVENTS, steps=1)).predict({"user": "u3"})) == 10
+
+
+def test_an_event_with_a_wrong_clock_changes_no_list_or_score(folder, model, capsys):
+    stray = LAST[:1].assign(time=END + 52 * WEEK)
+    skewed = jl.load(train(folder, "skewed", pd.concat([EVENTS, stray])))
+    assert "1 events are left out" in capsys.readouterr().err
+    users = [{"user": user} for user in (*stray.user, *USERS.user[::20])]
+    assert lists(skewed, users) == lists(model, users)
+    assert skewed.evaluate() == pytest.approx(model.evaluate()) == model.evaluate(pd.concat([LAST, stray]))
+    events = model._scorer.task.events
+    wrong = replace(events, times=np.concatenate([[0], events.times[1:-1], [4e9]]))
+    assert chosen_horizon(wrong) == chosen_horizon(events)
+
+
+def test_a_gate_refuses_events_from_long_before_the_served_lists(folder, command):
+    ahead = train(folder, "ahead", pd.concat([EVENTS, LAST.assign(time=LAST.time + 52 * WEEK)]), steps=1)
+    LAST.assign(time=LAST.time + WEEK).to_csv(folder / "next.csv", index=False)
+    assert (
+        "cannot judge those lists" in command("compare", folder / "run", ahead.path, folder / "next.csv", status=2).err
+    )
 
 
 def test_a_late_event_among_later_ones_is_not_scored(folder, model, command):

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from jagline import JaglineError
-from jagline.features._timestamps import DAY
+from jagline.features._timestamps import DAY, shown_moment
 from jagline.formats._keys import hash_integers
 from jagline.interactions._catalog import Catalog
 from jagline.interactions._histories import Histories
@@ -26,6 +26,7 @@ from jagline.util._durations import seconds_in
 from jagline.util._messages import say
 from jagline.util._sparse_matrix import SparseMatrix
 
+_MOST_STRAYS = 0.02  # of a log's events
 _HORIZONS = ("1m", "10m", "1h", "6h", "1d", "3d", "7d", "14d", "30d", "90d", "180d", "365d")
 
 
@@ -113,8 +114,37 @@ class Window(NamedTuple):
     end: float
 
 
+def without_strays(events: Events, horizon: float) -> Events:
+    """Without a few events that lie far after the others, as when a device's clock is wrong.
+
+    All ages count from the last event, so one such time would make everything else look old. The log ends with the
+    last horizon that has a twentieth of the usual number of users.
+    """
+    sure = np.quantile(events.times, 1 - _MOST_STRAYS, method="lower")
+    tail = events.between(sure - horizon, math.inf)
+    order = np.argsort(tail.times)
+    times, users = tail.times[order], tail.items.row_ids[order]
+
+    def users_until(end: float) -> int:
+        return len(np.unique(users[slice(*np.searchsorted(times, [end - horizon, end], "right"))]))
+
+    end, usual = times[-1], users_until(sure)
+    while 20 * users_until(end) < usual:
+        end = times[np.searchsorted(times, max(sure, end - horizon), "right") - 1]
+    if end == times[-1]:
+        return events
+    say(
+        f"warning: {(times > end).sum():,} events are left out, since their times, up to {shown_moment(times[-1])}, "
+        f"lie far after those of all others, which end at {shown_moment(end)}"
+    )
+    return events.until(end)
+
+
 def chosen_horizon(events: Events) -> str:
     """About the time after which a user comes back, if the log has room for eight such windows."""
+    early, late = np.quantile(events.times, [_MOST_STRAYS, 1 - _MOST_STRAYS], method="nearest")
+    if reach := late - early:  # a wrong time, such as one in 1970, must not count towards the log's length
+        events = events.between(early - reach, late + reach)
     span, gaps = np.ptp(events.times), np.diff(events.times)[np.diff(events.items.row_ids) == 0]
     gaps = gaps[gaps > span / 2000]  # shorter ones lie within a visit
     choices = _HORIZONS if _is_dated(events) else [str(digit * 10**power) for power in range(18) for digit in (1, 2, 5)]

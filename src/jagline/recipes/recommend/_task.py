@@ -20,7 +20,7 @@ from jagline.interactions._examples import has_text
 from jagline.interactions._filters import as_files, item_ids, read_allowed
 from jagline.interactions._histories import HISTORIES, HistoryRows
 from jagline.interactions._lists import Lists
-from jagline.interactions._windows import Events, Window, users_of
+from jagline.interactions._windows import Events, Window, users_of, without_strays
 from jagline.loading._derived import cached_for, derived
 from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Scorer
@@ -87,15 +87,15 @@ class RecommendTask(Task[LogAndRequests, Options]):
         )
         inputs = replace(preprocessor._training_inputs, skip_bad_rows=scoring.skip_bad_rows)
         how = inputs, preprocessor.vocabulary.spellings
-        self.events = Events.of(preprocessor._users) if preprocessor._users else None
         self.tables_id = self.record["tables"] if scoring.users is scoring.items is None else None
         if scoring.users is not None:
             self.users = self.users.renewed(scoring.users, USER, *how)
-            if self.events:
-                self.users.report("users", self.events.users)
         if scoring.items is not None:
             self.items = self.items.renewed(scoring.items, ITEM, *how)
         snapshot = Snapshot.load(run.path / SERVED, self.users, self.items)
+        self.events = Events.of(preprocessor._users).until(snapshot.now) if preprocessor._users else None
+        if scoring.users is not None and self.events:
+            self.users.report("users", self.events.users)
         if scoring.items is not None and self.items.report("items", snapshot.catalog.keys) and scoring.allow is None:
             say("items that --items lacks can still be recommended; to prevent that, give the table to --allow too")
         if scoring.allow is not None:
@@ -136,19 +136,22 @@ class RecommendTask(Task[LogAndRequests, Options]):
             return Requests(store, unknown=partial(self._unknown, store), task=self, funnel=self.served)
         if WINDOW in store.metadata:
             return self.window(self.events, Window(*store.metadata[WINDOW]), store)
-        given, tasks = Events.of(HistoryRows.of(store).histories), (self, self._rival or self)
+        tasks = self, self._rival or self
+        horizon = min(each.horizon for each in tasks)
+        given = without_strays(Events.of(HistoryRows.of(store).histories), horizon)
         first, last, known = given.times.min(), given.times.max(), self.events
         # Events after the run's are what it is to foresee, even if a few late ones came with them.
         after, start = max(each.served.snapshot.now for each in tasks), self.served.snapshot.now
         if np.mean(given.times <= after) > _MOST_LATE:  # of any other file, the last horizon is scored
-            after = start = max(np.nextafter(first, -math.inf), last - min(each.horizon for each in tasks))
+            after = start = max(np.nextafter(first, -math.inf), last - horizon)
             if first <= start:
                 known = known.joined(given) if known else given
         users = users_of(later := given.between(after, last))
-        left_out = (
-            f"; {count:,} earlier events are not scored" if (count := len(given.times) - len(later.times)) else ""
-        )
-        say(f"scoring the events of {len(users):,} users from {shown_moment(later.times.min())} on{left_out}")
+        is_served = known is self.events and start == self.served.snapshot.now
+        lists = "the served lists" if is_served else "lists that are built anew"
+        say(f"scoring {lists} on the events of {len(users):,} users from {shown_moment(later.times.min())} on")
+        if late := is_served * (len(given.times) - len(later.times)):
+            say(f"{late:,} events from before that are not scored")
         digest = xxhash.xxh3_64_hexdigest(users.serialize())
         return self.window(known, Window(start, last), derived(store, "the users of a window", lambda: [users], digest))
 
@@ -166,7 +169,12 @@ class RecommendTask(Task[LogAndRequests, Options]):
         if not len((past := events.until(start)).users):
             raise jl.JaglineError("no event comes before the window that is scored; give later events")
         funnel = self.served if events is self.events and start >= self.served.snapshot.now else self.funnel_of(past)
-        learnt = np.clip((self.record["learnt_until"] - start) / (end - start), 0, 1)
+        learnt, now = np.clip((self.record["learnt_until"] - start) / (end - start), 0, 1), self.served.snapshot.now
+        if self._rival and not learnt and now > end + 2 * self.horizon:
+            raise jl.JaglineError(
+                f"one model serves lists as of {shown_moment(now)}, and the events end at {shown_moment(end)}, so they "
+                "cannot judge those lists. Give later events, or correct the times that it was trained on"
+            )
         return Requests(users, task=self, funnel=funnel, learnt_share=float(learnt))
 
     def learnt_share(self, encoded: Any) -> float:

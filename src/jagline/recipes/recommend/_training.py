@@ -31,6 +31,7 @@ from jagline.interactions._windows import (
     repeated_share,
     users_of,
     windows_before,
+    without_strays,
 )
 from jagline.loading._derived import cached_for, derived
 from jagline.pipeline._packing import prepare
@@ -71,6 +72,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
     tested = None if splits.test is None else Events.of(HistoryRows.of(splits.test).histories, ", ".join(data.test))
     task.options = options_to_keep(task.options, log.store, data.resumed)
     task.options = replace(task.options, horizon=task.options.horizon or chosen_horizon(events))
+    events = without_strays(events, task.horizon)
     end = float(events.times.max())
     test = Window(end - task.horizon * (splits.test is None), end)
     valid, train, lists = _windows(events, test, task.options.horizon)
