@@ -124,7 +124,7 @@ def test_a_worker_holds_only_its_rows_of_a_split_table_and_one_process_maps_them
     def held(scorer, paths):
         assert sum(map(len, scorer.predict(scorer._encode(paths, streamed=True)))) in (0, 1400)
         table, shard = scorer.model.tables[-1], scorer._split_tables._rounds.shards[-1]
-        return table.weight.is_meta, len(shard._tensors["weight"]) / table.rows
+        return table.weight.is_meta, len(shard.tensors["weight"]) / table.rows
 
     shared = jl.load(folder / "run", workers=2)._scorer
     assert shared._on_team(held, [folder / "day"]) == (True, pytest.approx(0.5, abs=0.01))
