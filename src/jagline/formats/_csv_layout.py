@@ -226,7 +226,7 @@ def _count_titles(rows: Rows, width: int, keys: set[str]) -> int:
     """How many rows lie above the table: comments, and rows of text that fill fewer cells than those below."""
     usual = median_high(_filled_width(row) for row in rows[-200:])
     titles = next((index for index, row in enumerate(rows[:MAX_TITLE_ROWS]) if not _is_title(row, width, usual)), 0)
-    if _is_header(rows[titles], rows[titles + 1 :], keys):
+    if not titles or _is_header(rows[titles], rows[titles + 1 :], keys):
         return titles
     return next((index for index in range(titles) if not _is_caption(rows[index])), titles)
 

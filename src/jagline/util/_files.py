@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
@@ -135,7 +135,7 @@ def _identities(place: Path | str) -> Iterator[object]:
     if isinstance(place, str):
         yield from (place.rsplit("/", level)[0] for level in range(place.count("/") + 1))
         return
-    for path in (place, *place.parents):
+    for path in chain([place], place.parents):
         try:
             status = os.stat(path)  # noqa: PTH116 - pathlib is slow for a hundred thousand input files
             yield status.st_dev, status.st_ino
