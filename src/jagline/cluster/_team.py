@@ -181,4 +181,4 @@ class Workers:
         try:
             return launch(work, self._devices, timeout=self.timeout)
         except JaglineError as error:  # these workers count no steps, and bad input is no worker's fault
-            raise type(error)(re.sub(r" \(worker \d+ of \d+, step 0\)$| at step 0", "", str(error))) from None
+            raise type(error)(re.sub(r" \(worker \d+ of \d+, step 0\)$|,? at step 0", "", str(error))) from None

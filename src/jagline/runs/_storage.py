@@ -228,9 +228,6 @@ class RunStorage:
                 Mirror(self.url, self.folder).push()
 
 
-LocalStorage = RunStorage
-
-
 def claimed_run(out: PathLike) -> AbstractContextManager[RunStorage]:
     """Hold a run against other jobs. The system drops the lock when its process dies."""
     return _claim_remote(place) if isinstance(place := locate(out), str) else _claim_local(place)

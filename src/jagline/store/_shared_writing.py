@@ -29,15 +29,12 @@ class Upload(NamedTuple):
 Written = dict[str, Any]  # a `Manifest` of some shards, as plain values that a worker can send
 
 
-def write_shard(
-    place: Path | str, number: int, batches: Iterable[pa.RecordBatch], writer: Path | None = None
-) -> Written:
+def write_shard(place: Path | str, number: int, batches: Iterable[pa.RecordBatch], writer: Path) -> Written:
     """Write the rows as the shard with this number, in a folder or at a URL. `writer` is that of `start_upload`."""
     if isinstance(place, str):
         with temporary_folder() as folder:
-            name = (written := write_shard(folder, number, batches))["shards"][0]["file"]
-            if writer is not None:
-                require_writer(place, writer)
+            name = (written := write_shard(folder, number, batches, writer))["shards"][0]["file"]
+            require_writer(place, writer)
             _objects.upload(folder / name, f"{place}/{name}")
         return written
     return asdict(Builder(place, place, shard_rows=1 << 62, ragged=(), first_shard=number).written(batches))

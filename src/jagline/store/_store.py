@@ -124,7 +124,7 @@ def _publish(folder: Path, url: str, *, overwrite: bool) -> None:
     delete(_UNFINISHED)
 
 
-def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path | None = None) -> None:
+def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path) -> None:
     """Mark `url` as an unfinished store, to which shards and the files `new` may go.
 
     Object storage has no lock that ends with its holder, so the job that starts last takes the URL over. A `writer` is
@@ -132,7 +132,7 @@ def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path | Non
     """
     old = check_target(url, overwrite=overwrite)  # something may have been put there since the last check
     with temporary_folder() as scratch:
-        write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new}), "writer": writer and key_of(writer)})
+        write_json(scratch / _UNFINISHED, {"files": sorted({*old, *new}), "writer": key_of(writer)})
         _objects.upload(scratch / _UNFINISHED, f"{url}/{_UNFINISHED}")
     if MANIFEST in old:
         _objects.delete(f"{url}/{MANIFEST}")
@@ -140,7 +140,7 @@ def start_upload(url: str, new: set[str], *, overwrite: bool, writer: Path | Non
 
 def require_writer(url: str, writer: Path) -> None:
     """Raise if another job has taken `url` over. Call it before each change there."""
-    if json.loads(_objects.read(f"{url}/{_UNFINISHED}") or "{}").get("writer", "") not in (key_of(writer), None):
+    if json.loads(_objects.read(f"{url}/{_UNFINISHED}") or "{}").get("writer") != key_of(writer):
         raise JaglineError(f"a later job has taken over {url}, so this one stops; give each job a URL of its own")
 
 
