@@ -242,6 +242,18 @@ def test_a_store_stands_for_its_files_and_a_run_resumes(train, command, folder, 
     assert train("link", "--task", "link", "--steps", 1, data=tmp_path / "s").json["steps"] == 1
 
 
+def test_a_job_that_was_stopped_before_its_thresholds_is_not_scored_until_it_has_run_again(
+    train, command, folder, tmp_path
+):
+    scoring = ("eval", tmp_path / "run", folder / "train.jsonl", "--json")
+    train("run", *OWN, "--steps", 1)
+    whole = command(*scoring).json
+    (tmp_path / "run/thresholds.json").unlink()
+    assert "run the same training command again" in command(*scoring, status=2).err
+    train("run", *OWN, "--steps", 1)
+    assert command(*scoring).json == whole
+
+
 def test_stories_that_cannot_be_trained_on_are_refused_or_warned_of(train, folder, tmp_path):
     single = write_rows(tmp_path / "single.jsonl", made_up(1, 0))
     assert "too few stories" in train("a", *OWN, data=single, status=2).err

@@ -21,6 +21,7 @@ from jagline.util._files import read_versioned, write_json
 
 SKETCHES, _VERSION = "learnt-rows.json", 1  # among an export's files of the run
 _ROWS_IN_A_CELL, _FEWEST_ROWS, _MOST_EVENTS = 4, 64, 1 << 17
+_VAGUEST = 0.16  # the deviation of about 150 rows
 _FALSE_ALARMS = 0.0005  # how often new rows may look learnt by chance
 _USUAL_REPEATS, _USUAL_WITHOUT_TIMES = 0.01, 0.1  # the share of rows that may repeat in ordinary logs
 
@@ -72,7 +73,7 @@ def _come_back(cells: np.ndarray, rows: RowKeys, chance: float) -> bool:
     """Whether the same inputs may just have come again with new labels, as in a daily summary.
 
     Rows with the usual label would agree with the sketch anyway. The others then do not, or rows agree with it when
-    they are given another label.
+    they are given another label. Where the rows are too few to tell, they may have.
     """
     labels, counts = np.unique(rows.labels, return_counts=True)
     usual = labels[counts.argmax()]
@@ -81,7 +82,11 @@ def _come_back(cells: np.ndarray, rows: RowKeys, chance: float) -> bool:
     own, deviation = _agreement(cells, _hashes(rows.keys, rows.labels)[is_rare])
     swapped = _hashes(rows.keys, np.where(is_rare, usual, rows.labels[is_rare][0]))
     others = [_agreement(cells, some) for some in (swapped, swapped[is_rare])]
-    return own < 2 * deviation or any(share - chance > max(2.3 * spread, own / 4) for share, spread in others)
+    return (
+        deviation > _VAGUEST
+        or own < 2 * deviation
+        or any(share - chance > max(2 * spread, own / 8) for share, spread in others)
+    )
 
 
 def _agreement(cells: np.ndarray, hashes: np.ndarray) -> tuple[float, float]:

@@ -148,6 +148,15 @@ def shortened(sentence: str, characters: int) -> str:
     return sentence if len(sentence) <= characters else sentence[:characters] + "…"
 
 
+def refuse_if_finished(run: jl.Run, missing: str) -> None:
+    """A job writes the `missing` file after its last step, and may have been stopped between the two."""
+    if run.finished:
+        raise JaglineError(
+            f"{run.url or run.path} is unfinished: it has no {missing} yet. If its job is still running, wait for it; "
+            "if not, run the same training command again"
+        )
+
+
 class PretrainedEncoder:
     """An encoder's name on a model hub, or its folder. No code that comes with a model is ever run.
 

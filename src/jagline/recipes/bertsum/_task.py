@@ -17,7 +17,7 @@ import jagline as jl
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task
 from jagline.recipes._stores import rows_where, settings_version
-from jagline.recipes._text import ENCODER, shortened
+from jagline.recipes._text import ENCODER, refuse_if_finished, shortened
 from jagline.recipes.bertsum._model import (
     LstmHead,
     SentenceScorer,
@@ -209,6 +209,7 @@ def _selection_of(run: jl.Run, sentences: int | None = None, blocking: str | Non
     if count := sentences or options.sentences:
         return way(sentences=count)
     if not path.exists():
+        refuse_if_finished(run, _SELECTION)
         count = max(1, round(run.metrics.get("sentences", _USUAL_COUNT)))
         say(f"{run.url or run.path} is unfinished; summaries have {count} sentences unless you pass --sentences")
         return way(sentences=count)

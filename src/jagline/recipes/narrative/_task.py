@@ -18,7 +18,7 @@ from jagline.loading._memory_store import MemoryStore
 from jagline.pipeline._scorer import Encoded, Scorer
 from jagline.recipes import Data, OnnxForm, Port, Setup, Splits, Task, Training
 from jagline.recipes._stores import count_entries, rows_where, settings_version, whole_column
-from jagline.recipes._text import ENCODER, shortened
+from jagline.recipes._text import ENCODER, refuse_if_finished, shortened
 from jagline.recipes.narrative._design import PRETRAINING, RUN_VERSION, UNLABELLED, VERSION, Design, StoryReading
 from jagline.recipes.narrative._graph import RELATIONS
 from jagline.recipes.narrative._model import AsGraph, NodeReader, StoryModel, labelled, loss_for, with_vectors
@@ -191,6 +191,7 @@ def saved_thresholds(run: jl.Run, reading: StoryReading) -> np.ndarray:
     names, path = kinds_of(reading), run.path / THRESHOLDS
     if not path.exists():
         if reading.task != "sentiment":
+            refuse_if_finished(run, THRESHOLDS)
             say(f"{run.url or run.path} has no {THRESHOLDS} until its training ends; using 0.5")
         return np.zeros(len(names))
     saved = read_versioned(path, "thresholds", VERSION).get("thresholds")
