@@ -37,6 +37,18 @@ def test_ordinary_days_pass(monday):
         assert "broken" not in features.changes and "click" not in features.changes["shifted"]
 
 
+@pytest.mark.parametrize(("usual", "rate"), [(0.1, 0.09), (0.3, 0.3), (0.85, 0.78)])
+def test_a_day_that_is_sorted_by_its_label_passes(usual, rate):
+    features = Features.fit(day(0, rate=usual)[["click", "user"]])
+    assert "broken" not in features.grow(day(1, 4000, rate)[["click", "user"]].sort_values("click")).changes
+
+
+def test_a_day_with_many_guests_passes_with_the_same_side_table():
+    users, guests = pd.DataFrame({"user": [f"u{n}" for n in range(100)], "age": range(100)}), day(1)[["click", "user"]]
+    guests.loc[300:, "user"] = ""
+    assert "broken" not in Features.fit(day(0)[["click", "user"]], join=users).grow(guests).changes
+
+
 @pytest.mark.parametrize(
     ("column", "damage", "said"),
     [

@@ -94,6 +94,12 @@ def test_files_that_were_cut_from_the_sampled_log_score_as_the_whole_log(tmp_pat
     assert [model.evaluate(*rows)["mean_label"] for rows in ((), [files["test"]], [whole["test"]])] == [wanted] * 3
     assert model.evaluate(whole["test"])["mean_label"] == pytest.approx(whole["test"]["click"].mean())
     assert command("eval", run.path, files["test"], "--unsampled", "--json").json["mean_label"] > 0.3
+    plain = jl.load(
+        jl.train("ctr", **files, negative_rate=0.1, unsampled=True, out=tmp_path / "plain", steps=1, **SMALL)
+    )
+    assert [plain.evaluate(*rows)["mean_label"] for rows in ((), [files["test"]])] == [
+        pytest.approx(pd.read_csv(files["test"])["click"].mean())
+    ] * 2
 
     target = Features.fit(files["train"], negative_rate=0.1).target  # for a model of one's own
     assert target.decode(np.zeros(1))["score"][0] == pytest.approx(1 / 11)

@@ -111,6 +111,11 @@ def test_no_input_of_a_window_changes_with_later_events(folder, model, tmp_path)
     pd.testing.assert_frame_equal(*found, check_exact=True)
 
 
+@pytest.mark.parametrize("name", ["run", "earlier"])
+def test_the_report_has_its_panels_with_and_without_a_test_file(folder, name):
+    assert "New and known users" in (folder / name / "report.html").read_text()
+
+
 def test_the_columns_that_sum_up_the_log_are_left_out(model):
     task = model._scorer.task
     assert "seen" in task.users.columns and "n" in task.items.columns
@@ -227,6 +232,13 @@ def test_an_export_serves_without_torch_and_holds_no_more_of_a_user_than_the_mod
     assert jl.load(served).evaluate(EVENTS)["ndcg@10"] == pytest.approx(model.evaluate()["ndcg@10"], abs=1e-3)
 
 
+def test_a_table_with_many_traits_can_be_saved_again(folder, tmp_path):
+    table = Attributes.load(folder / "run" / "tables" / "users")
+    for count in (2000, 3000):
+        replace(table, trait_keys=tuple(range(count))).save(tmp_path / "users")
+    assert len(Attributes.load(tmp_path / "users").trait_keys) == 3000
+
+
 def test_an_item_that_one_user_took_does_not_lead_to_their_other_items():
     histories = Lists.joined([np.array(items) for items in ([0, 1, 2], [0, 1], [1, 0])])
     catalog = Catalog.of_ids(pa.array(["a", "b", "rare"]), Spellings())
@@ -250,6 +262,8 @@ def test_a_continued_run_has_the_events_of_both_and_can_be_compared(folder, comm
     assert (compared["metric"], compared["old"]) == ("ndcg@10", pytest.approx(before["ndcg@10"]))
     assert compared["new"] == pytest.approx(result["test"]["ndcg@10"])
     assert command("compare", folder / "earlier", out, out / "test", "--json").json == pytest.approx(compared)
+    jl.export(folder / "earlier", folder / "served")  # without histories, which it takes from the run
+    assert command("compare", folder / "served", out, last, "--json").json == pytest.approx(compared, abs=1e-3)
     PAST[PAST.time < START + 4 * WEEK].to_csv(folder / "old.csv", index=False)
     assert "has learnt from 100%" in command("compare", folder / "run", out, folder / "old.csv", status=2).err
 

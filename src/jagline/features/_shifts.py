@@ -20,8 +20,8 @@ _SHIFTED = 0.15  # the share of a column's values that must have moved, beyond w
 _SHIFTED_DEVIATIONS = 0.5  # how far the entries of a vector must have moved, on average
 
 # A run's vital signs, as JSON: its `labels`' sums and counts, each column's share of ids that were `known` to the run
-# before and of cells that were `filled`, the columns that were `varied` enough to judge by their ids, and
-# those that were `broken`.
+# before and of cells that were `filled`, the columns that were `varied` enough to judge by their ids, those
+# that were `broken`, and for each joined column its `table_rows`.
 Vitals = dict[str, Any]
 RUNS_COMPARED = 7  # so that a day of the week is compared with its like
 _SHIFTED_ODDS, _BROKEN_ODDS, _DEVIATIONS = 1.3, 1.6, 5
@@ -122,15 +122,20 @@ def vitals_of(encoder: Encoder, check: LabelCheck, known: dict[str, float]) -> V
     varied = [name for name, rows in ids if len(np.unique(rows[rows >= encoder.first_id_row])) >= _FEWEST_IDS]
     fields = zip(encoder.schema.indexed, encoder.rows_by_field(check.sample), strict=True)
     filled = {each.name: _share(rows != 2 * number, len(check.sample)) for number, (each, rows) in enumerate(fields)}
-    return {"labels": check.label_parts, "known": known, "filled": filled, "varied": varied, "broken": []}
+    vitals = {"labels": check.label_parts, "known": known, "filled": filled, "varied": varied, "broken": []}
+    return vitals | {"table_rows": {name: len(join.table) for name, join in encoder.schema.joined.items()}}
 
 
 def emptied(earlier: Sequence[Vitals], today: Vitals, rows: int, encoder: Encoder) -> Iterator[tuple[str, str]]:
-    """As `broken_ids`, for columns that have lost nearly all their cells or, in a side table, half of them."""
+    """As `broken_ids`, for columns that have lost nearly all their cells, or half with a smaller side table.
+
+    A table that has not shrunk may match few rows on an ordinary day, such as one with many guests or new items.
+    """
     for name, share in today["filled"].items():
         shares = [each["filled"][name] for each in earlier if "filled" in each] or [0]
         usual, join = min(median_low(shares), shares[-1]), encoder.schema.joined.get(name)
-        least = usual * (_HARDLY_ANY if join is None else _HALF_A_TABLE)
+        has_shrunk = join and earlier and len(join.table) < earlier[-1].get("table_rows", {}).get(name, math.inf)
+        least = usual * (_HALF_A_TABLE if has_shrunk else _HARDLY_ANY)
         if usual >= max(_HALF_A_TABLE, 5 * _FEWEST_ROWS / rows) and share < least:
             source = f" from {Path(join.table.name).name}" if join else ""
             yield name, f"{share:.1%} of the rows have {name}{source}, where at least {usual:.0%} are usual"
@@ -159,10 +164,19 @@ def moved_labels(earlier: Sequence[Vitals], today: Vitals, label: Label) -> Iter
             if now[1].any():
                 found = f"the {mean} of {name} is {now[0].sum() / now[1].sum():.3g}"
             yield label.name, f"{found}, where {usual:.3g} is usual"
-        elif name == label.name and ((now[0] == 0) & (now[1] * usual > _DEVIATIONS**2 * burstiness)).any():
+        elif name == label.name and _has_lost_a_part(now, usual, burstiness):
             yield name, f"{name} is 0 throughout an eighth of the rows, where its mean is usually {usual:.3g}"
         elif odds > _SHIFTED_ODDS:
             yield label.name, None
+
+
+def _has_lost_a_part(parts: np.ndarray, usual: float, burstiness: float) -> bool:
+    """Whether a part of a run's [sums, counts] has no positives. In a sorted file, the other parts make up for it."""
+    sums, counts = parts
+    is_empty = (sums == 0) & (counts * usual > _DEVIATIONS**2 * burstiness)
+    if not is_empty.any() or ((sums == counts) & (counts > _FEWEST_ROWS)).any():
+        return False
+    return bool(sums.sum() < usual * (counts.sum() - counts[is_empty].sum() / 2))
 
 
 def _burstiness(parts: np.ndarray) -> float:

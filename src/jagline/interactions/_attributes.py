@@ -145,8 +145,8 @@ class Attributes:
     def save(self, file: Path) -> None:
         if self.table is not None:
             fields = [asdict(each) | {"kind": each.kind, "examples": ()} for each in self.fields]
-            content: dict[str, Any] = {"fields": fields, "columns": self.columns, "traits": self.trait_keys}
-            content |= {"format": "jagline-attributes", "version": _VERSION if self.hashes_ids else 1}
+            content: dict[str, Any] = {"format": "jagline-attributes", "version": _VERSION if self.hashes_ids else 1}
+            content |= {"fields": fields, "columns": self.columns, "traits": self.trait_keys}
             write_json(file.with_suffix(".json"), content)
             self.table.save(file.with_suffix(".arrow"))
 

@@ -66,6 +66,8 @@ class Options(FeatureOptions, OptionSet):
     """Give the model the counts and mean labels of ids and of their pairs. By default, ensemble has them."""
     no_statistics: bool = False
     """Do without those statistics."""
+    unsampled: bool = field(default=False, metadata={"continued": "free"})
+    """After --negative-rate: the rows to score have all their negatives, even if they look sampled."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -122,7 +124,7 @@ class Scoring(recipes.Scoring):
     importance: bool = False
     """For eval: also give how much worse the main metric is when each column is shuffled among the rows."""
     unsampled: bool = False
-    """For eval after --negative-rate: the rows have all their negatives, even if they look sampled."""
+    """After --negative-rate: the rows to score have all their negatives, even if they look sampled."""
     model: str | None = None
     """The module:Class that the run was trained with. Importing it runs code, so it must be named again."""
     skip_bad_rows: bool = False

@@ -39,7 +39,10 @@ from jagline.util._messages import say
 from jagline.util._scored import Scored
 
 SCORING_BATCH = 4096
-LOOK_SAMPLED = "look sampled by --negative-rate, so they are weighted to score as the whole log would"
+LOOK_SAMPLED = (
+    "look sampled by --negative-rate, so they are weighted to score as the whole log would; if they have all their "
+    "negatives, pass --unsampled"
+)
 _FIELDS_SHOWN = 6
 _LONG_LIST = 10
 _MOST_CONTEXTS = 100  # sets of keys, each with its own encoders
@@ -210,9 +213,10 @@ class ClickTask(Task[FeaturePreprocessor, Options]):
         if rate == 1 or self.scoring.unsampled or not _are_given(encoded):
             return {}
         if not self._are_sampled:
-            if not look_sampled(Scored(columns["outputs 0"], labels, weights, None, range(len(labels))), rate):
+            rows = Scored(columns["outputs 0"], labels, weights, None, range(len(labels)))
+            if self.options.unsampled or not look_sampled(rows, rate):
                 return {}
-            say(f"these rows {LOOK_SAMPLED}; if they have all their negatives, pass --unsampled")
+            say(f"these rows {LOOK_SAMPLED}")
         return {"weight": whole_log_weights(labels, weights, rate)}
 
     @property

@@ -79,7 +79,7 @@ def setup(task: Any, splits: Splits, data: Data) -> Setup:
         return model
 
     valid, test, transform, rate = splits.valid, splits.test, None, options.negative_rate
-    sampled = _sampled_files(features, splits, data, rate or 1)
+    sampled = [] if task.options.unsampled else _sampled_files(features, splits, data, rate or 1)
     if rate is not None:
         valid = as_whole_log(valid, rate) if valid and (not data.valid or "valid" in sampled) else valid
         test = as_whole_log(test, rate) if test and (not data.test or "test" in sampled) else test

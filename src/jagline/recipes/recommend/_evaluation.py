@@ -100,8 +100,10 @@ def _by_order(scores: dict[str, Any]) -> dict[str, Any]:
 
 def panels(sample: Sample) -> Iterator[Panel]:
     task: Any = (scorer := Scorer(sample.run, Scoring(device=sample.device), sample.model)).task
-    some = MemoryStore(pa.Table.from_batches(sample.store.batches())[:_MOST_USERS])
-    requests = replace(task.encoded(sample.store), store=some)
+    requests = task.encoded(sample.store)
+    requests = replace(
+        requests, store=(some := MemoryStore(pa.Table.from_batches(requests.store.batches())[:_MOST_USERS]))
+    )
     valid, test = read_order(sample.run)["scores"], funnel_scores(scorer, requests, task.order, 10)
     for name in valid:
         test |= _ends(f"{name}_ndcg@10", test[f"{name}_ndcg@10"])

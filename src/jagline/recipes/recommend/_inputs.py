@@ -165,6 +165,7 @@ class LogAndRequests(Interactions):
             return np.zeros(len(values), np.int32)
 
         if users.table is not None:
+            (folder / TABLES / "users.json").unlink()  # the copy of the run's
             users.coarsened(rows_of).save(folder / TABLES / "users")
 
 

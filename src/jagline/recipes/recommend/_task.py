@@ -156,7 +156,12 @@ class RecommendTask(Task[LogAndRequests, Options]):
         return self.window(known, Window(start, last), derived(store, "the users of a window", lambda: [users], digest))
 
     def _compare_with(self, other: Any) -> None:
-        self._rival = other
+        """An export without histories takes them from the other model, if that has the events up to its own last."""
+        self._rival, snapshot = other, self.served.snapshot
+        if self.events is None and other.events and other.served.snapshot.now >= snapshot.now:
+            past = other.events.until(snapshot.now)
+            self.events = past.where(self.served.catalog.find(past.catalog.keys)[past.items.values] >= 0)
+            self.served = self._funnel(snapshot, self.events)
 
     def window(self, events: Any, window: Window, users: jl.Store | MemoryStore) -> Requests:
         """These users, with a funnel that knows the `events` up to the window's start."""
