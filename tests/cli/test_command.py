@@ -15,6 +15,17 @@ def test_the_demo_says_that_it_is_synthetic_and_finds_most_of_the_signal(command
     assert 0.5 + 0.65 * (ceiling - 0.5) < command("eval", tmp_path / "run", "--json").json["auc"] < ceiling
 
 
+def test_a_killed_demo_leaves_only_what_the_cache_clears(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAGLINE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with subprocess.Popen([sys.executable, "-m", "jagline", "demo", "--rows", "1000"], stderr=subprocess.PIPE) as demo:
+        next(line for line in demo.stderr if b"synthetic" in line)
+        demo.kill()
+    assert list(tmp_path.rglob("train.csv"))
+    command("cache", "clear")
+    assert not list(tmp_path.rglob("train.csv"))
+
+
 @pytest.mark.parametrize(
     "arguments", [["--help"], ["train", "--help"], ["train", "ctr", "--help"], ["predict", "--help"]]
 )

@@ -67,6 +67,15 @@ def test_inspect_checks_checkpoints_and_what_lies_beside_a_store(copy, command, 
     assert f"{name} is damaged" in command("inspect", copy / name.partition("/")[0], status=2).err
 
 
+@pytest.mark.parametrize("name", ["vocabulary/shard-00000.arrow", "histories/items/index.bin"])
+def test_inspect_checks_the_stores_in_a_run(command, tmp_path, name):
+    (tmp_path / "log.txt").write_text("".join(f"u{user} a{user} b{user % 7} c{user % 5} d\n" for user in range(200)))
+    command("train", "din", "--train", tmp_path / "log.txt", "--out", tmp_path / "run", "--steps", 1)
+    command("inspect", tmp_path / "run")
+    zero_a_part(tmp_path / "run" / name)
+    assert name.partition("/")[0] in command("inspect", tmp_path / "run", status=2).err
+
+
 def test_a_damaged_model_is_no_start_for_another_run(copy, command):
     zero_a_part(copy / "run/model.safetensors")
     assert "is damaged" in command(*job(copy / "log.tsv", copy / "next"), "--init", copy / "run", status=2).err

@@ -32,6 +32,7 @@ from jagline.util._machine import reuse_freed_memory
 from jagline.util._messages import one_command
 
 _BAD_INPUT, _FAILED, _INTERRUPTED = 2, 1, 130
+_NOT_THE_RUNS = re.compile(rf"\.|replaced-\d+/|{EXPORTS}/")  # drafts, earlier runs and exports
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -129,10 +130,16 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
         path: A store, a run folder or an export.
         step: Show the rows of this step of a run, counted from 0.
     """
+    from jagline.store._manifest import MANIFEST, is_store
+    from jagline.store._store import Store, summarise_store
+
     if step is not None:
         show(summarise_step(Run(path), step), as_json=as_json)
     elif is_run(path):
         check_run(run := Run(path))
+        for manifest in run.path.glob(f"**/{MANIFEST}"):  # a recipe's stores hold their own checksums
+            if not _NOT_THE_RUNS.match(str(manifest.relative_to(run.path))) and is_store(manifest.parent):
+                Store(manifest.parent).verify()
         for description in run.path.glob(f"{EXPORTS}/*/{DESCRIPTION}"):
             Export(description.parent).check()
         show(summarise_run(run), as_json=as_json)
@@ -142,8 +149,6 @@ def inspect(path: str, /, *, step: int | None = None, as_json: JsonFlag = False)
         checksums = "verified" if "files" in export.description else "none"
         show({"kind": "export"} | kind | export.origin | {"checksums": checksums}, as_json=as_json)
     elif as_url(path) or Path(path).is_dir():
-        from jagline.store._store import Store, summarise_store
-
         show(summarise_store(Store(path)), as_json=as_json)
     else:
         raise JaglineError(f"{path} is not a folder; inspect takes a store, a run or an export")

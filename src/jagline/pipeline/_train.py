@@ -3,7 +3,6 @@
 import gc
 import itertools
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -22,7 +21,7 @@ from jagline.pipeline._recipe import Request, find_recipe
 from jagline.pipeline._report import collecting_warnings, leave_report, look_at_model
 from jagline.pipeline._run_records import TEST_SPLIT, TRAINING_FILES, file_digests
 from jagline.pipeline._scorer import Scorer
-from jagline.remote._cache import cache_folder
+from jagline.remote._cache import cache_folder, temporary_folder
 from jagline.remote._objects import as_url
 from jagline.runs._folder import check_attachments, replace_attachment
 from jagline.runs._layout import EXPORTS
@@ -248,12 +247,12 @@ def bench(request: Request, benching: Benching) -> Iterator[jl.Benchmark]:
         _counts("--sweep-servers", benching.sweep_servers) or [running.servers],
         _counts("--sweep-workers", benching.sweep_workers) or [running.workers],
     )
-    with tempfile.TemporaryDirectory(prefix="jagline-bench-") as folder:
+    with temporary_folder() as folder:
         if not (train := request.train):
             if (generate := request.recipe.generate) is None:
                 raise JaglineError(f"{request.recipe.name} cannot generate data; give --train")
             say("no --train: the data is generated, so its loss means nothing")
-            train = [str(path) for path in generate(Path(folder), request.options, benching.generated_rows)]
+            train = [str(path) for path in generate(folder, request.options, benching.generated_rows)]
         for batch_size, servers, workers in sweep:
             sized = training if batch_size is None else replace(training, batch_size=batch_size, token_budget=None)
             _, arguments = fit_arguments(

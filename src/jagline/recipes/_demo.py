@@ -2,7 +2,6 @@
 
 import filecmp
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from jagline.pipeline._recipe import Request
 from jagline.pipeline._train import run_training
 from jagline.recipes.ctr import recipe
 from jagline.recipes.ctr._synthetic import write_click_logs
+from jagline.remote._cache import temporary_folder
 from jagline.remote._objects import as_url
 from jagline.util._errors import JaglineError
 from jagline.util._files import explaining_os_errors, replacing
@@ -21,9 +21,9 @@ def run_demo(out: Path | None, rows: int, workers: int) -> dict[str, Any]:
     """Train in the folder `out`, or in a temporary one, and return the scores."""
     if out is not None and as_url(out):
         raise JaglineError("the demo's --out must be a local folder")
-    with tempfile.TemporaryDirectory(prefix="jagline-demo-") as scratch:
-        folder = out or Path(scratch)
-        files, ceiling = write_click_logs(Path(scratch, "logs"), rows)
+    with temporary_folder() as scratch:
+        folder = out or scratch
+        files, ceiling = write_click_logs(scratch / "logs", rows)
         files = _put_in(folder, files)
         say("This click log is synthetic: it was just generated, with a known signal. The same job as a command:")
         say("  jagline train ctr --train train.csv --valid valid.csv --test test.csv --group user --out run")

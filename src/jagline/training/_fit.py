@@ -42,7 +42,7 @@ from jagline.training.start._identity import describe, differences
 from jagline.training.start._resume import Start, find_start
 from jagline.training.step._slicing_check import Pass, check_copy, first_pass
 from jagline.util._errors import JaglineError, WorkerError, require_count
-from jagline.util._files import PathLike, explaining_os_errors, guarding_inputs
+from jagline.util._files import PathLike, explaining_os_errors, guarding_inputs, is_scratch
 from jagline.util._messages import logging_to, say
 
 
@@ -269,7 +269,7 @@ def run_here(work: Callable[[Group], int], group: Group) -> int:
 
 def exit_if_stopped(path: Path, stop_signal: int, *, finished: bool, quietly: bool = False) -> None:
     if stop_signal and not (stop_signal == TIME_IS_UP and finished):
-        if not quietly:
+        if not quietly and not is_scratch(path):
             cause = "the time limit is reached" if stop_signal == TIME_IS_UP else "interrupted"
             say(f"{cause}; step {Run(path).step} is saved, and the same call or command goes on from there")
         raise stop_exception(stop_signal)

@@ -117,8 +117,9 @@ def guarding_inputs() -> AbstractContextManager[None]:
 
 def note_input(place: Path | str) -> None:
     """Protect an input, given as a local path or as a URL string."""
-    if (inputs := _inputs.get()) is not None:
-        place = local.resolve() if isinstance(local := _local_if_possible(place), Path) else local
+    # A folder is listed many times, and resolving each of its files again would double the cost.
+    if (inputs := _inputs.get()) is not None and next(_identities(place := _local_if_possible(place))) not in inputs:
+        place = place.resolve() if isinstance(place, Path) else place
         for identity in takewhile(lambda each: each and each not in inputs, _identities(place)):
             inputs[identity] = place
 
@@ -253,6 +254,11 @@ def scratch_folder(parent: Path, action: str) -> Iterator[Path]:
             _discard(folder)
             held.release()
             shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a removed file for as long as it is open
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether a path lies in a `scratch_folder`, and so goes with it."""
+    return any(folder.match(_SCRATCH.format("*")) for folder in path.parents)
 
 
 def sweep(parent: Path) -> None:
