@@ -101,6 +101,9 @@ def test_files_that_were_cut_from_the_sampled_log_score_as_the_whole_log(tmp_pat
         pytest.approx(pd.read_csv(files["test"])["click"].mean())
     ] * 2
 
+    mild = jl.load(jl.train("ctr", train=files["train"], negative_rate=0.5, out=tmp_path / "mild", steps=1, **SMALL))
+    assert mild.evaluate(files["test"])["mean_label"] == pytest.approx(pd.read_csv(files["test"])["click"].mean())
+
     target = Features.fit(files["train"], negative_rate=0.1).target  # for a model of one's own
     assert target.decode(np.zeros(1))["score"][0] == pytest.approx(1 / 11)
     assert target.decode_tensor(torch.zeros(1)).item() == pytest.approx(1 / 11)

@@ -21,6 +21,7 @@ from jagline.util._auc import auc, group_auc
 from jagline.util._blocks import GrowingArray, blocks
 from jagline.util._errors import JaglineError
 from jagline.util._estimates import Estimate
+from jagline.util._messages import say
 from jagline.util._scored import Block, Scored
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": ope
 _THRESHOLD = re.compile(r"(>=|>|<=|<)?\s*(-?[0-9]+\.?[0-9]*)")
 _CALIBRATION_BINS = 10
 _MOST_CLASSES_ADVISED = 50
+_MILD_SAMPLING = 0.125  # above this rate
 _CLEARLY_LIKELIER = 5  # the logarithm of a ratio of likelihoods
 
 
@@ -132,14 +134,23 @@ class Binary(Label):
 
 
 def look_sampled(rows: Scored, rate: float) -> bool:
-    """Whether the labels are clearly likelier if only `rate` of the negatives were kept. The logits are for all."""
+    """Whether the labels are clearly likelier if only `rate` of the negatives were kept. The logits are for all.
+
+    Mild sampling looks like a day with more positives, so such rows keep the meaning that the manual gives them.
+    """
 
     def gain(block: Block) -> float:
         whole, sampled = block.outputs, block.outputs - math.log(rate)
         return block.weights @ (block.labels * (sampled - whole) - np.logaddexp(0, sampled) + np.logaddexp(0, whole))
 
     rows = rows.counted()
-    return bool(rows.total(gain) * len(rows.places) > _CLEARLY_LIKELIER * rows.weight)
+    is_likelier = bool(rows.total(gain) * len(rows.places) > _CLEARLY_LIKELIER * rows.weight)
+    if is_likelier and rate > _MILD_SAMPLING:
+        say(
+            "warning: these rows have as many positives as the sampled log, and are scored as unsampled. If they were "
+            "sampled too, give them to --train: the rows that it holds out are weighted"
+        )
+    return is_likelier and rate <= _MILD_SAMPLING
 
 
 def _calibration_error(rows: Scored) -> Estimate:
