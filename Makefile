@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
+# Many tests wait for processes or timeouts, so a second job fills the idle cores.
+MAKEFLAGS += --jobs=2
+
 .PHONY: bench bench-gpu demo docs scores test test-cpu test-interpreted test-stand-in test-gpu test-long test-lowest lint
 
 demo: .venv/runtime.stamp

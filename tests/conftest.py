@@ -76,6 +76,15 @@ def onnx_operators_listed_once():
         _schemas.op_signature_from_function = cache(_schemas.op_signature_from_function)
 
 
+@pytest.fixture(scope="module")
+def without_rank_graphs():
+    """For a module that exports and never calls `rank`, whose second graph doubles the time that an export takes."""
+    with pytest.MonkeyPatch.context() as patch:
+        for form in ("jagline.exporting._form.OnnxForm", "jagline.recipes.ctr._task.ClickForm"):
+            patch.setattr(f"{form}._is_worth_ranking", lambda form: False)
+        yield
+
+
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 def each_backend(request):
     """`torch.compile` traces alike for both. Inductor then spends most of a minute in the C++ compiler."""

@@ -14,6 +14,8 @@ from jagline.features import Features
 from jagline.formats._keys import hash_text
 from jagline.pipeline._sketch import save_sketches, sketched_share
 
+pytestmark = pytest.mark.usefixtures("without_rank_graphs")
+
 USERS = [f"person{number}@example.org" for number in range(20)]
 SMALL = {"din": {}, "sasrec": {"dim": 8, "layers": 1}, "ctr": {"hidden": "8", "ignore": "time"}}
 

@@ -17,6 +17,8 @@ import jagline as jl
 from jagline.features import Features
 from jagline.interactions._histories import HistoryRows
 
+pytestmark = pytest.mark.usefixtures("without_rank_graphs")
+
 WORDS = ["a", "São Paulo", "x,y", 'say "hi"', "007", "7", "日本", "true"]
 TAGS = ["p", "q", "oat milk", "é", "it's"]
 IDS = {"plain": str, "float": "{}.0".format, "exponent": "{:.6e}".format}
@@ -105,10 +107,10 @@ def raw_feeds(session, spelt, typed):
     return feeds
 
 
-@pytest.mark.parametrize(("seed", "missing", "trained_on"), [(0, "", 0), (1, "NULL", 0), (2, "NA", 1)])
-def test_random_tables_score_alike_through_every_way_in(tmp_path, monkeypatch, seed, missing, trained_on):
-    # Nothing is ranked here, and tracing the graph for `rank` would take half of the time.
-    monkeypatch.setattr("jagline.recipes.ctr._task.ClickForm._is_worth_ranking", lambda form: False)
+@pytest.mark.parametrize(
+    ("seed", "missing", "trained_on"), [(0, "", 0), pytest.param(1, "NULL", 0, marks=pytest.mark.long), (2, "NA", 1)]
+)
+def test_random_tables_score_alike_through_every_way_in(tmp_path, seed, missing, trained_on):
     rng = np.random.default_rng(seed)
     columns = random_columns(rng, count := 150)
     typed = [

@@ -212,6 +212,8 @@ def test_a_day_with_half_a_table_is_broken():
 
 def test_a_url_is_not_cut_at_its_port():
     assert _parts("http://127.0.0.1:8000/shops.csv") == ("http://127.0.0.1:8000/shops.csv", "", "")
+    signed = "http://127.0.0.1:8000/shops.csv?until=2030-01-01T00:00:00Z&sig=a"
+    assert [_parts(signed), _parts(f"{signed}:shop")] == [(signed, "", ""), (signed, "shop", "")]
     assert _parts("http://127.0.0.1:8000/shops.csv:shop=id") == ("http://127.0.0.1:8000/shops.csv", "shop", "id")
 
 

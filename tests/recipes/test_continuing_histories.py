@@ -12,7 +12,8 @@ from scored_runs import onnx_outputs
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
-from jagline.recipes.din._export import InterestForm
+
+pytestmark = pytest.mark.usefixtures("without_rank_graphs")
 
 SMALL = {"din": ["--dim", 4, "--hidden", 8, "--attention-hidden", 8], "sasrec": ["--dim", 8, "--layers", 1]}
 each_recipe = pytest.mark.parametrize("recipe", SMALL)
@@ -82,8 +83,7 @@ def test_old_items_keep_their_rows_and_no_score_jumps(recipe, day, command, tmp_
 
 
 @each_recipe
-def test_forgotten_items_are_unknown_and_new_ones_take_their_rows(recipe, day, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(InterestForm, "_is_worth_ranking", lambda form: False)  # that graph is slow to trace
+def test_forgotten_items_are_unknown_and_new_ones_take_their_rows(recipe, day, command, tmp_path):
     day(recipe, "day-0", range(20), "--forget-after", 2)
     for number, items, expected in ((1, range(10, 20), (0, 0)), (2, range(10, 23), (3, 10))):
         changes = day(recipe, f"day-{number}", items, "--lr", 0.1, after=f"day-{number - 1}").json["continued"]

@@ -219,7 +219,8 @@ def test_verify_passes(command, logs):
     )
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2))])
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(3))
 def test_criteo_with_the_defaults(command, real_data, tmp_path, seed):
     files = {name: real_data / "criteo" / f"{name}.tsv.gz" for name in ("train", "valid", "test")}
     data = [part for name, path in files.items() for part in (f"--{name}", path)]

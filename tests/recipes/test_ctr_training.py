@@ -16,6 +16,8 @@ import jagline as jl
 from jagline.features import Features
 from jagline.recipes.ctr import _report, _training
 
+pytestmark = pytest.mark.usefixtures("without_rank_graphs")
+
 SMALL = {"hidden": "16", "dim": 8}
 
 
@@ -218,6 +220,7 @@ def test_embedding_l2_on_a_large_table_decays_rows_as_much_on_average(train, mon
     assert (decayed / start).detach().numpy() == pytest.approx(np.exp(-400 * 5e-4), abs=0.03)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pooling", ["mean", "attention"])
 def test_a_pooled_mean_learns_with_every_seed(real_data, tmp_path, pooling):
     files = {split: real_data / "criteo" / f"{split}.tsv.gz" for split in ("train", "valid")}

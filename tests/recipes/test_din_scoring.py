@@ -12,7 +12,8 @@ from scored_runs import assert_same, onnx_outputs, write_csv, write_jsonl
 
 import jagline as jl
 from jagline.interactions._catalog import Catalog
-from jagline.recipes.din._export import InterestForm
+
+pytestmark = pytest.mark.usefixtures("without_rank_graphs")
 
 
 @pytest.fixture
@@ -22,12 +23,6 @@ def file(tmp_path):
         return tmp_path / name
 
     return written
-
-
-@pytest.fixture(autouse=True)
-def one_graph(monkeypatch):
-    """No export here is asked to rank, and tracing that second graph would take half of these tests' time."""
-    monkeypatch.setattr(InterestForm, "_is_worth_ranking", lambda form: False)
 
 
 @pytest.fixture(scope="module")

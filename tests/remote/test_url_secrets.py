@@ -61,11 +61,13 @@ def test_a_signed_url_is_read_and_a_run_goes_on_under_a_new_signature(tmp_path, 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *arguments: None)
     (tmp_path / "log.csv").write_text("label,shop\n" + "".join(f"{row % 2},s{row % 5}\n" for row in range(60)))
+    (tmp_path / "shops.csv").write_text("shop,city\n" + "".join(f"s{row},c{row % 2}\n" for row in range(5)))
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         for day in (1, 2):
-            log = f"http://127.0.0.1:{server.server_port}/log.csv?sig={SECRET}{day}"
-            result = command("train", "ctr", "--train", log, "--hidden", 4, "--steps", 2, "--out", tmp_path / "run")
+            url = f"http://127.0.0.1:{server.server_port}/{{}}.csv?sig={SECRET}{day}"
+            files = ["--train", url.format("log"), "--join", url.format("shops")]
+            result = command("train", "ctr", *files, "--hidden", 4, "--steps", 2, "--out", tmp_path / "run")
             assert SECRET not in result.err + result.out
         server.shutdown()
     assert_no_secret_in(tmp_path / "run")

@@ -4,6 +4,7 @@ A table's cells are parsed once, so a row costs one look-up and a copy, and a ba
 """
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -304,7 +305,8 @@ def _parts(given: Any) -> tuple[Any, str, str]:
     data, names = given if isinstance(given, tuple) and len(given) == 2 else (given, "")
     if not names and isinstance(data, (str, os.PathLike)) and not Path(data).exists():
         path, _, last = os.fspath(data).rpartition(":")
-        data, names = (path, last) if path and "/" not in last else (data, "")
+        is_in_url = "/" in last or ("?" in path and re.search("^[0-9]|&", last))  # after a port, or in a signed time
+        data, names = (path, last) if path and not is_in_url else (data, "")
     column, _, key = str(names).partition("=")
     return data, column.strip(), key.strip()
 

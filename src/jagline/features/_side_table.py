@@ -24,7 +24,7 @@ from jagline.formats._memory import MemoryRows
 from jagline.formats._paths import input_files
 from jagline.formats._raw_input import paths_or_rows
 from jagline.formats._tables import read_table
-from jagline.util._errors import JaglineError
+from jagline.util._errors import JaglineError, without_secrets
 from jagline.util._files import explaining_os_errors, replacing, require_version
 
 _VERSION = 2  # of a table that `is_encoded`; others have 1
@@ -165,7 +165,7 @@ def read_whole(data: Any, expected: Collection[str] = (), *, skip_bad_rows: bool
         data = data.reset_index()  # pandas' users often keep the key there
     bad_rows = BadRows(skip=skip_bad_rows)
     given = data if isinstance(data, MemoryRows) else paths_or_rows(data)
-    name = given.name if isinstance(given, MemoryRows) else ", ".join(given)
+    name = given.name if isinstance(given, MemoryRows) else without_secrets(", ".join(given))
     with reading_as(encoding=read_options().encoding):
         files = input_files(given) if isinstance(given, list) else [given.file()] if len(given) else []
         chunks = [chunk for file in files for chunk in read_table(file, expected=expected, bad_rows=bad_rows)]
