@@ -24,6 +24,7 @@ from jagline.formats._json import parse_json
 from jagline.formats._raw_input import Source
 from jagline.formats._tables import is_typed_table
 from jagline.recipes._stores import saved_folder
+from jagline.runs._run import HOW_TO_FINISH
 from jagline.util._errors import JaglineError, import_extra
 
 ENCODER = "encoder"  # the folder with an encoder's configuration and tokenizer, in a run or a packed store
@@ -151,10 +152,7 @@ def shortened(sentence: str, characters: int) -> str:
 def refuse_if_finished(run: jl.Run, missing: str) -> None:
     """A job writes the `missing` file after its last step, and may have been stopped between the two."""
     if run.finished:
-        raise JaglineError(
-            f"{run.url or run.path} is unfinished: it has no {missing} yet. If its job is still running, wait for it; "
-            "if not, run the same training command again"
-        )
+        raise JaglineError(f"{run.url or run.path} is unfinished: it has no {missing} yet. {HOW_TO_FINISH}")
 
 
 class PretrainedEncoder:

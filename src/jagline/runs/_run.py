@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 
     from jagline.loading._loader import Loader
 
+HOW_TO_FINISH = "If its job is still running, wait for it; if not, run the same training command again"
+
 
 class Run:
     """What `fit` returns, or any run folder opened by its path.
@@ -230,8 +232,7 @@ def how_unfinished(run: Run) -> str:
 def require_finished(run: Run, otherwise: str) -> None:
     """Refuse a run that crashed, was stopped or is still training. `otherwise` says how to take it as it is."""
     if not run.finished:
-        remedy = "If its job is still running, wait for it; if not, run the same training command again"
-        raise JaglineError(f"{how_unfinished(run)}. {remedy}" + (f". {otherwise}" if run._summary else ""))
+        raise JaglineError(f"{how_unfinished(run)}. {HOW_TO_FINISH}" + (f". {otherwise}" if run._summary else ""))
 
 
 def weights_file(source: PathLike) -> Path:

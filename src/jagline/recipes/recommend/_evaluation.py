@@ -19,6 +19,7 @@ from jagline.recipes.recommend._sources import VERSION
 from jagline.remote._cache import temporary_folder
 from jagline.runs._folder import replace_attachment
 from jagline.runs._layout import WEIGHTS
+from jagline.runs._run import HOW_TO_FINISH
 from jagline.util._estimates import interval, mean_of
 from jagline.util._files import read_versioned, write_json
 from jagline.util._messages import say, say_progress
@@ -86,8 +87,7 @@ def read_order(run: jl.Run, checkpoint: Any = None) -> dict[str, Any]:
     is_export = not (run.path / WEIGHTS).exists()
     if checkpoint is None and not is_export and not (saved and saved.get("model") in (None, weights_id(run))):
         raise jl.JaglineError(
-            f"{run.url or run.path} is unfinished: its ranker has not been compared with the sources. If its job is "
-            "still running, wait for it; if not, run the same training command again"
+            f"{run.url or run.path} is unfinished: its ranker has not been compared with the sources. {HOW_TO_FINISH}"
         )
     return saved or {"order": RANKER}
 
